@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.25.2)
+project(octavo VERSION 0.1.0 DESCRIPTION "Low-precision kernels for LLM inference" LANGUAGES CXX)
+
+option(OCTAVO_CUDA "Build the CUDA back ends, if nvcc is found" ON)
+option(OCTAVO_TORCH "Build the PyTorch binding instead of installing the C++ package" OFF)
+option(OCTAVO_TESTS "Build the C++ tests" OFF)
+option(OCTAVO_SANITIZE "Build with ASan and UBSan" OFF)
+option(OCTAVO_BARRIER_TIMEOUT "Trap, rather than hang, in a barrier that never completes" OFF)
+set(OCTAVO_PORTABLE_ARCHITECTURES "80-real;89-real;90"
+    CACHE STRING "Targets of the kernels that run on any GPU")
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(Toolchain)
+
+add_library(octavo STATIC
+  src/ops/linear.cpp
+  src/ops/matmul.cpp
+  src/ops/quantize.cpp
+  src/ops/target.cpp
+  src/ops/validate.cpp
+  src/plan/cost_model.cpp
+  src/plan/matmul_plan.cpp
+  src/reference/matmul.cpp
+  src/reference/quantize.cpp)
+add_library(octavo::octavo ALIAS octavo)
+target_compile_features(octavo PUBLIC cxx_std_20)
+target_include_directories(octavo
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+
+if(OCTAVO_HAS_CUDA)
+  octavo_add_kernels(octavo_portable "${OCTAVO_PORTABLE_ARCHITECTURES}"
+    src/cuda/quant/dequantize.cu
+    src/cuda/quant/quantize.cu
+    src/cuda/sm80/any_layout.cu)
+  octavo_add_kernels(octavo_sm90 "90a-real"
+    src/cuda/sm90/persistent.cu
+    src/cuda/sm90/split_k.cu)
+  target_sources(octavo PRIVATE
+    src/cuda/runtime/device.cpp
+    src/cuda/runtime/launch.cpp
+    src/cuda/runtime/tensor_map.cpp
+    src/cuda/sm90/matmul.cpp)
+  target_link_libraries(octavo PRIVATE CUDA::cudart_static)
+else()
+  target_sources(octavo PRIVATE src/cuda/absent.cpp)
+endif()
+
+if(OCTAVO_TORCH)
+  add_subdirectory(bindings/torch)
+else()
+  include(Install)
+endif()
+
+if(OCTAVO_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

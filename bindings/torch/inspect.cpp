@@ -1,0 +1,47 @@
+// Operators that describe the build and its choices, for the command line.
+#include <cstdint>
+#include <string>
+
+#include "cuda/backend.hpp"
+#include "numeric/integer.hpp"
+#include "ops/target.hpp"
+#include "plan/matmul_plan.hpp"
+#include "tensor.hpp"
+
+namespace octavo::binding {
+namespace {
+
+bool has_cuda() { return gpu::is_built(); }
+
+/// Device -1 is the CPU.
+Target target_of(std::int64_t device) {
+  return ops::target_of(device < 0 ? Context{} : Context::cuda(static_cast<int>(device)));
+}
+
+std::string backend(std::int64_t device) { return ops::name_of(target_of(device).backend); }
+
+/// The plan for contiguous operands with 128 x 128 blocks. With no device, an H100's.
+std::string plan_for_shape(std::int64_t m, std::int64_t n, std::int64_t k,
+                           std::optional<std::int64_t> device) {
+  if (std::min({m, n, k}) < 0 || std::max({m, n, k}) > kMaxExtent) {
+    ops::refuse({"shape"}, "expected extents from 0 to 2^31 - 1, got ", m, ", ", n, ", ", k);
+  }
+  return describe(
+      plan::best_plan(MatmulProblem::of_shape(m, n, k), device ? target_of(*device) : kH100));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
+  library.def("has_cuda() -> bool");
+  library.def("backend(int device) -> str");
+  library.def("plan_for_shape(int m, int n, int k, int? device) -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(octavo, CompositeExplicitAutograd, library) {
+  library.impl("has_cuda", TORCH_BOX(&has_cuda));
+  library.impl("backend", TORCH_BOX(&backend));
+  library.impl("plan_for_shape", TORCH_BOX(&plan_for_shape));
+}
+
+}  // namespace octavo::binding

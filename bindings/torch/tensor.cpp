@@ -1,0 +1,151 @@
+#include "tensor.hpp"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <string>
+
+#include "numeric/integer.hpp"
+#include "octavo/error.hpp"
+
+namespace octavo::binding {
+namespace {
+
+std::string to_text(Sizes sizes) {
+  std::string text;
+  for (const std::int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+std::string to_text(const torch::stable::Device& device) {
+  if (device.is_cuda()) return "cuda:" + std::to_string(device.index());
+  return device.is_cpu() ? "cpu" : "another kind of device";
+}
+
+using StreamGetter = AOTITorchError (*)(std::int32_t device_index, void** stream);
+
+/// CPU-only builds of PyTorch lack this function, so it cannot be linked.
+StreamGetter find_stream_getter() {
+  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* getter =
+      library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+  if (getter == nullptr) throw DeviceError("PyTorch's CUDA library is not loaded");
+  return reinterpret_cast<StreamGetter>(getter);
+}
+
+Context context_of(const torch::stable::Device& device) {
+  if (!device.is_cuda()) return {};
+  static const StreamGetter get_stream = find_stream_getter();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(get_stream(device.index(), &stream));
+  return Context::cuda(device.index(), stream);
+}
+
+}  // namespace
+
+DType float_dtype_of(const Name& name, ScalarType type) {
+  if (type == ScalarType::BFloat16) return DType::bf16;
+  if (type == ScalarType::Half) return DType::fp16;
+  if (type == ScalarType::Float) return DType::fp32;
+  ops::refuse(name, "expected bf16, fp16 or fp32, got ", toString(type));
+}
+
+Shape with_last_axis(Sizes sizes, std::int64_t last) {
+  Shape shape(sizes.begin(), sizes.end());
+  shape.back() = last;
+  return shape;
+}
+
+void check_sizes(const Name& name, const Tensor& tensor, Sizes expected) {
+  if (!tensor.sizes().equals(expected)) {
+    ops::refuse(name, "expected shape ", to_text(expected), ", got ", to_text(tensor.sizes()));
+  }
+}
+
+void check_axes(const Name& name, const Tensor& tensor, std::int64_t least, std::int64_t most) {
+  const std::int64_t axes = tensor.dim();
+  if (axes < least || axes > most) {
+    ops::refuse(name, "expected ", least, least == most ? "" : " or more", " axes, got shape ",
+                to_text(tensor.sizes()));
+  }
+}
+
+Call::Call(const Name& name, const Tensor& leader)
+    : leader_name_(name), device_(leader.device()), context_(context_of(device_)) {}
+
+std::optional<Matrix> Call::try_view(const Name& name, const Tensor& tensor, DType dtype) const {
+  if (const torch::stable::Device device = tensor.device(); !(device == device_)) {
+    ops::refuse(name, "expected a tensor on ", to_text(device_), " like ", leader_name_,
+                ", got one on ", to_text(device));
+  }
+  check_axes(name, tensor, 1);
+  const Sizes sizes = tensor.sizes();
+  const Sizes strides = tensor.strides();
+  Matrix matrix{tensor.data_ptr(), dtype, 1, sizes.back(), sizes.back(), strides.back()};
+  bool merges = true;
+  for (int axis = static_cast<int>(sizes.size()) - 2; axis >= 0; --axis) {
+    if (matrix.rows == 1 && (sizes[axis] != 1 || axis + 2 == std::ssize(sizes))) {
+      matrix.row_stride = strides[axis];
+    }
+    merges = merges && (sizes[axis] == 1 || strides[axis] == matrix.rows * matrix.row_stride);
+    matrix.rows *= sizes[axis];
+  }
+  if (merges || matrix.rows == 0 || matrix.cols == 0) return matrix;
+  return std::nullopt;
+}
+
+Matrix Call::view(const Name& name, const Tensor& tensor, DType dtype) {
+  if (const std::optional<Matrix> matrix = try_view(name, tensor, dtype)) return *matrix;
+  return view(name, copies_.emplace_back(torch::stable::contiguous(tensor)), dtype);
+}
+
+Matrix Call::floats(const Name& name, const Tensor& tensor) {
+  return view(name, tensor, float_dtype_of(name, tensor.scalar_type()));
+}
+
+Quantized Call::quantized(std::string_view name, const Tensor& codes, const Tensor& scales,
+                          const Block& block) {
+  if (const ScalarType type = codes.scalar_type(); type != ScalarType::Float8_e4m3fn) {
+    ops::refuse({name, "codes"}, "expected float8_e4m3fn, got ", toString(type));
+  }
+  if (const ScalarType type = scales.scalar_type(); type != ScalarType::Float) {
+    ops::refuse({name, "scales"}, "expected fp32, got ", toString(type));
+  }
+  ops::check_block({name, "block"}, block);
+  const Matrix code_view = view({name, "codes"}, codes, DType::fp8);
+  ops::check_view({name, "codes"}, code_view);
+  check_sizes({name, "scales"}, scales, scales_shape(codes.sizes(), block));
+  return {code_view, view({name, "scales"}, scales, DType::fp32), block};
+}
+
+Tensor Call::empty(Sizes sizes, ScalarType type, Shape strides) const {
+  if (strides.empty()) {
+    strides.assign(sizes.size(), 1);
+    for (std::size_t axis = sizes.size() - 1; axis > 0; --axis) {
+      strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
+    }
+  }
+  const auto type_code = static_cast<std::int32_t>(torch::stable::detail::from(type));
+  AtenTensorHandle handle = nullptr;
+  const AOTITorchError status = aoti_torch_empty_strided(
+      std::ssize(sizes), sizes.data(), strides.data(), type_code,
+      device_.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+      device_.index(), &handle);
+  if (status != AOTI_TORCH_SUCCESS) {
+    throw DeviceError("out of memory on " + to_text(device_) + " for a tensor of shape " +
+                      to_text(sizes));
+  }
+  return Tensor(handle);
+}
+
+bool crosses_matrices(Sizes codes, const Block& block) {
+  return codes.size() > 2 && codes.end()[-2] % block.rows != 0;
+}
+
+Shape scales_shape(Sizes codes, const Block& block) {
+  Shape shape = with_last_axis(codes, ceil_div(codes.back(), block.cols));
+  if (shape.size() > 1) shape.end()[-2] = ceil_div(shape.end()[-2], block.rows);
+  return shape;
+}
+
+}  // namespace octavo::binding

@@ -1,0 +1,27 @@
+// Block-scaled FP8 matrix multiplication.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "octavo/context.hpp"
+#include "octavo/matrix.hpp"
+
+namespace octavo {
+
+struct MatmulOptions {
+  std::optional<ConstMatrix> bias{};  ///< `[1, N]`, in bf16, fp16 or fp32.
+  bool batch_invariant = false;       ///< A row's bits depend neither on M nor on other rows.
+  int max_sms = 0;                    ///< The most SMs that the matmul occupies; 0 means all.
+};
+
+/// `out[M, N] = a[M, K] * b[N, K]^T + bias`, in bf16, fp16 or fp32.
+/// The blocks of `a` and `b` must be equally wide. No workspace is needed.
+void matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,
+            const MatmulOptions& options = {}, const Context& context = {});
+
+/// Says how `matmul` would run with these arguments. The text is for people and may change.
+std::string explain_matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,
+                           const MatmulOptions& options = {}, const Context& context = {});
+
+}  // namespace octavo

@@ -1,0 +1,9 @@
+// The whole public API.
+#pragma once
+
+#include "octavo/context.hpp"
+#include "octavo/error.hpp"
+#include "octavo/linear.hpp"
+#include "octavo/matmul.hpp"
+#include "octavo/matrix.hpp"
+#include "octavo/quantize.hpp"

@@ -1,0 +1,94 @@
+"""Octavo and its peers, each reduced to a function of the one operand that rotates.
+
+A peer's own preparation, such as transposing scales, is done beforehand and is not timed.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import octavo
+from octavo._quantize import QuantizedTensor
+
+Quantizer = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+Product = Callable[[], Tensor]
+Matmul = Callable[[QuantizedTensor, QuantizedTensor], Product]
+
+MODULES = {"cublaslt": "torch", "deepgemm": "deep_gemm", "flaggems": "flag_gems"}
+# Another job, with one scale a matrix. It shows how fast the card runs at the moment.
+ANCHOR = "cublaslt_per_tensor"
+
+
+def installed_peers() -> list[str]:
+    return [peer for peer, module in MODULES.items() if importlib.util.find_spec(module)]
+
+
+def peer_of(contender: str) -> str:
+    """A peer may enter several variants, named `peer+variant`. Its best one counts."""
+    return contender.partition("+")[0]
+
+
+def quantizers(peers: Sequence[str]) -> dict[str, Quantizer]:
+    entries: dict[str, Quantizer] = {"octavo": octavo.compat.act_quant}
+    if "flaggems" in peers:
+        entries["flaggems"] = _flaggems_quantize
+    return entries
+
+
+def matmuls(peers: Sequence[str]) -> dict[str, Matmul]:
+    entries: dict[str, Matmul] = {
+        "octavo": lambda a, b: partial(octavo.matmul, a, b),
+        "cublaslt": _cublaslt,
+        "deepgemm": partial(_deepgemm, overlap=False),
+        "deepgemm+pdl": partial(_deepgemm, overlap=True),
+        "flaggems": _flaggems_matmul,
+    }
+    return {name: each for name, each in entries.items() if peer_of(name) in ("octavo", *peers)}
+
+
+def anchor(a: QuantizedTensor, b: QuantizedTensor) -> Product:
+    kind = functional.ScalingType.TensorWise
+    one = torch.ones((), device=a.device)
+    return partial(functional.scaled_mm, a.codes, b.codes.t(), one, kind, one, kind)
+
+
+def _cublaslt(a: QuantizedTensor, b: QuantizedTensor) -> Product:
+    return partial(
+        functional.scaled_mm,
+        a.codes,
+        b.codes.t(),
+        a.scales.t().contiguous().t(),
+        functional.ScalingType.BlockWise1x128,
+        b.scales.t(),
+        functional.ScalingType.BlockWise128x128,
+    )
+
+
+def _deepgemm(a: QuantizedTensor, b: QuantizedTensor, overlap: bool) -> Product:
+    deep_gemm = importlib.import_module("deep_gemm")
+    m, n = a.shape[0], b.shape[0]
+    scales = torch.empty_strided(a.scales.shape, (1, (m + 3) // 4 * 4), device=a.device)
+    scales.copy_(a.scales)
+
+    def product() -> Tensor:
+        out = torch.empty(m, n, dtype=torch.bfloat16, device=a.device)
+        deep_gemm.set_pdl(overlap)
+        deep_gemm.fp8_gemm_nt((a.codes, scales), (b.codes, b.scales), out)
+        return out
+
+    return product
+
+
+def _flaggems_quantize(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    codes, scales = importlib.import_module("flag_gems").act_quant_triton(x, block)
+    return codes, scales
+
+
+def _flaggems_matmul(a: QuantizedTensor, b: QuantizedTensor) -> Product:
+    kernel = importlib.import_module("flag_gems").w8a8_block_fp8_matmul
+    return partial(kernel, a.codes, b.codes, a.scales, b.scales, list(b.block), torch.bfloat16)

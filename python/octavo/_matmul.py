@@ -1,0 +1,86 @@
+"""Block-scaled FP8 matrix multiplication."""
+
+import torch
+from torch import Tensor
+
+from octavo import _native
+from octavo._arguments import wrong_type
+from octavo._quantize import QuantizedTensor, unpack
+
+
+def matmul(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> Tensor:
+    """`a @ b.T + bias`, for `a` of shape `[..., K]` and `b` of shape `[N, K]`.
+
+    Args:
+        a, b: Their blocks must be equally wide.
+        bias: `[N]`, in bf16, fp16 or fp32.
+        out_dtype: bf16 (the default), fp16 or fp32.
+        out: Receives the result and is returned. It may have any strides.
+        batch_invariant: Make a row's bits independent of the other rows and of their number.
+        max_sms: The most SMs that the matmul occupies.
+    """
+    arguments = (*unpack("a", a), *unpack("b", b), bias, batch_invariant, max_sms or 0)
+    if out is None:
+        result: Tensor = _native.matmul(*arguments, out_dtype or torch.bfloat16)
+        return result
+    _check_out(out, out_dtype)
+    _native.matmul_out(*arguments, out)
+    return out
+
+
+def linear(
+    x: Tensor,
+    weight: QuantizedTensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> Tensor:
+    """Quantises each row of `x` in blocks as wide as the weight's, then multiplies.
+
+    The result has the type of `x` unless `out_dtype` or `out` says otherwise. The other arguments
+    are those of `matmul`.
+    """
+    if not isinstance(x, Tensor):
+        raise wrong_type("x", "a tensor", x)
+    arguments = (x, *unpack("weight", weight), bias, batch_invariant, max_sms or 0)
+    if out is None:
+        result: Tensor = _native.linear(*arguments, out_dtype or x.dtype)
+        return result
+    _check_out(out, out_dtype)
+    _native.linear_out(*arguments, out)
+    return out
+
+
+def explain_matmul(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    *,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> str:
+    """Says which kernel `matmul` would run, and why if it is a slow one.
+
+    The text is for people, and may change between releases.
+    """
+    arguments = (*unpack("a", a), *unpack("b", b), None, batch_invariant, max_sms or 0)
+    lines: str = _native.ops.list_plans(*arguments, torch.bfloat16)
+    return lines.partition("\n")[0]
+
+
+def _check_out(out: Tensor, out_dtype: torch.dtype | None) -> None:
+    if not isinstance(out, Tensor):
+        raise wrong_type("out", "a tensor", out)
+    if out_dtype is not None and out.dtype != out_dtype:
+        raise ValueError(f"out: expected {out_dtype} as out_dtype asks, got {out.dtype}")

@@ -1,0 +1,36 @@
+"""Forces each of the plans that the cost model chooses among. For tests and tuning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo import _native
+from octavo._quantize import QuantizedTensor, unpack
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Valid for operands with the shapes, strides and blocks of those it was listed for."""
+
+    index: int
+    description: str
+    batch_invariant: bool
+    max_sms: int
+
+    def run(
+        self, a: QuantizedTensor, b: QuantizedTensor, out: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        options = (bias, self.batch_invariant, self.max_sms)
+        _native.ops.run_plan(*unpack("a", a), *unpack("b", b), *options, out, self.index)
+        return out
+
+
+def all_plans(
+    a: QuantizedTensor, b: QuantizedTensor, *, batch_invariant: bool = False, max_sms: int = 0
+) -> Sequence[Plan]:
+    options = (None, batch_invariant, max_sms)
+    text = _native.ops.list_plans(*unpack("a", a), *unpack("b", b), *options, torch.bfloat16)
+    _chosen, *lines = text.splitlines()
+    return [Plan(index, line, batch_invariant, max_sms) for index, line in enumerate(lines)]

@@ -1,0 +1,88 @@
+"""Block-scaled FP8 tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from octavo import _native
+from octavo._arguments import Block, check_choice, resolve_block, wrong_type
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """FP8 codes with one fp32 scale for each block of the last two axes.
+
+    A value is `code * scale`. Blocks at the edges may be short, and both tensors may have any
+    strides. `block` is `(rows, cols)`.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    block: tuple[int, int]
+
+    def __init__(self, codes: Tensor, scales: Tensor, block: Block) -> None:
+        if not isinstance(codes, Tensor):
+            raise wrong_type("codes", "a tensor", codes)
+        if not isinstance(scales, Tensor):
+            raise wrong_type("scales", "a tensor", scales)
+        object.__setattr__(self, "codes", codes)
+        object.__setattr__(self, "scales", scales)
+        object.__setattr__(self, "block", resolve_block(block, codes.shape))
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def to(self, device: torch.device | str | int) -> QuantizedTensor:
+        """The same values on another device."""
+        device = torch.device(device)  # Refuses a dtype, which would destroy the codes.
+        return QuantizedTensor(self.codes.to(device), self.scales.to(device), self.block)
+
+
+def quantize(
+    x: Tensor,
+    block: Block = 128,
+    *,
+    scale_format: Literal["fp32", "ue8m0"] = "fp32",
+    scale_layout: Literal["row_major", "column_major"] = "row_major",
+    floor: float = 1e-4,
+) -> QuantizedTensor:
+    """Quantises a bf16, fp16 or fp32 tensor to FP8.
+
+    Args:
+        block: The values that share a scale: a width along the last axis, or `(rows, cols)`.
+            `None` stands for a whole axis.
+        scale_format: `"ue8m0"` rounds scales up to powers of two. They are stored as fp32.
+        scale_layout: `"column_major"` puts a column's scales together, padded to a multiple of 4.
+        floor: The least magnitude that a block is scaled for.
+    """
+    if not isinstance(x, Tensor):
+        raise wrong_type("x", "a tensor", x)
+    check_choice("scale_format", scale_format, ("fp32", "ue8m0"))
+    check_choice("scale_layout", scale_layout, ("row_major", "column_major"))
+    rows, cols = resolve_block(block, x.shape)
+    codes, scales = _native.quantize(
+        x, rows, cols, floor, scale_format == "ue8m0", scale_layout == "column_major"
+    )
+    return QuantizedTensor(codes, scales, (rows, cols))
+
+
+def dequantize(x: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`code * scale` in fp32, rounded to `dtype`: bf16, fp16 or fp32."""
+    values: Tensor = _native.dequantize(*unpack("x", x), dtype)
+    return values
+
+
+def unpack(name: str, x: QuantizedTensor) -> tuple[Tensor, Tensor, int, int]:
+    """A quantised tensor as the operators take it."""
+    if not isinstance(x, QuantizedTensor):
+        raise wrong_type(name, "a QuantizedTensor, as octavo.quantize returns", x)
+    return x.codes, x.scales, *x.block

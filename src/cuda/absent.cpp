@@ -1,0 +1,26 @@
+// Takes the CUDA back ends' place in a build without nvcc.
+#include "cuda/backend.hpp"
+#include "octavo/error.hpp"
+
+namespace octavo::gpu {
+namespace {
+
+[[noreturn]] void absent() {
+  throw DeviceError("this build of Octavo is CPU-only; rebuild it with nvcc on the PATH");
+}
+
+}  // namespace
+
+bool is_built() { return false; }
+
+// NOLINTBEGIN(readability-named-parameter)
+DeviceInfo device_info(int) { absent(); }
+void quantize(const ConstMatrix&, const Quantized&, const QuantizeOptions&, const Context&) {
+  absent();
+}
+void dequantize(const ConstQuantized&, const Matrix&, const Context&) { absent(); }
+void matmul_sm80(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
+void matmul_sm90(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
+// NOLINTEND(readability-named-parameter)
+
+}  // namespace octavo::gpu

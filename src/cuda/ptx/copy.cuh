@@ -1,0 +1,94 @@
+// Asynchronous copies between global and shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/shared.cuh"
+
+namespace octavo::gpu::ptx {
+
+/// A box of a matrix, by its first element.
+struct BoxAt {
+  const CUtensorMap* map;
+  int row;
+  int col;
+};
+
+/// An L2 policy for loads. Data that is read once should not push out data that is read again.
+__device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
+  std::uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    // Not `evict_normal`: such loads bypass the unit that merges different SMs' requests for one
+    // line, which costs up to a third of a matmul's speed.
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+/// Safe before `wait_for_prior_grid`: all writes pass through L2, so it cannot go stale.
+__device__ __forceinline__ void prefetch_box_to_l2(const BoxAt& box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(box.map),
+               "r"(box.col), "r"(box.row));
+}
+
+__device__ __forceinline__ void load_box(void* shared, const BoxAt& box, Barrier* barrier,
+                                         std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+      "l"(box.map), "r"(box.col), "r"(box.row), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+/// Delivers the box to the same place, and signals the same barrier, in both blocks of a pair.
+__device__ __forceinline__ void load_box_for_pair(void* shared, const BoxAt& box, Barrier* barrier,
+                                                  std::uint64_t policy) {
+  constexpr std::uint16_t kBothBlocks = 0b11;
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(
+          shared_address(shared)),
+      "l"(box.map), "r"(box.col), "r"(box.row), "r"(shared_address(barrier)), "h"(kBothBlocks),
+      "l"(policy)
+      : "memory");
+}
+
+/// Each thread that wrote shared memory calls this before TMA reads it.
+__device__ __forceinline__ void publish_to_tma() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+__device__ __forceinline__ void store_box(const BoxAt& box, const void* shared) {
+  const std::int32_t coordinates[] = {box.col, box.row};
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, box.map,
+                                  coordinates, shared);
+  cuda::ptx::cp_async_bulk_commit_group();
+}
+
+/// Waits until this thread's `store_box` calls have read their shared memory.
+__device__ __forceinline__ void wait_for_store_reads() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+}
+
+/// Unlike TMA, this takes any address.
+__device__ __forceinline__ void load_float(float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
+/// Keeps the barrier's current phase open until this thread's `load_float` calls have landed.
+__device__ __forceinline__ void hold_for_floats(Barrier* barrier) {
+  cuda::ptx::cp_async_mbarrier_arrive(barrier);
+}
+
+}  // namespace octavo::gpu::ptx

@@ -1,0 +1,26 @@
+// Ordering between kernels, and memory hints that may precede it.
+#pragma once
+
+namespace octavo::gpu::ptx {
+
+/// Blocks until the preceding kernel has finished and its writes are visible. The clobber keeps
+/// loads from moving above it.
+__device__ __forceinline__ void wait_for_prior_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets the next kernel's blocks move in and run as far as their own wait.
+__device__ __forceinline__ void admit_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Safe before `wait_for_prior_grid`: all writes pass through L2, so it cannot go stale.
+__device__ __forceinline__ void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+}  // namespace octavo::gpu::ptx

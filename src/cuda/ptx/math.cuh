@@ -1,0 +1,24 @@
+// Arithmetic instructions that CUDA C++ does not expose. All need sm80.
+#pragma once
+
+#include <cstdint>
+
+namespace octavo::gpu::ptx {
+
+/// Unlike `fmaxf`, gives NaN if either side is NaN.
+__device__ __forceinline__ float max_or_nan(float first, float second) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(first), "f"(second));
+  return result;
+}
+
+/// `sums[16, 8] += a[16, 16] * b[8, 16]^T` across a warp, with fp16 operands.
+__device__ __forceinline__ void mma_fp16(float (&sums)[4], const std::uint32_t (&a)[4],
+                                         const std::uint32_t (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+}  // namespace octavo::gpu::ptx

@@ -1,0 +1,44 @@
+// Shared-memory addresses and stores on sm90.
+#pragma once
+
+#include <cstdint>
+
+namespace octavo::gpu::ptx {
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T>
+__device__ __forceinline__ T* shared_pointer(std::uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// The same place in the shared memory of the cluster's block `rank`.
+__device__ __forceinline__ std::uint32_t peer_address(const void* pointer, int rank) {
+  std::uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+/// Stores four 8 x 8 matrices of 16-bit values. Lane `l` names row `l % 8` of matrix `l / 8`.
+__device__ __forceinline__ void store_matrices(void* row, const std::uint32_t (&pairs)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+      : "memory");
+}
+
+/// Stores to block `rank`, and counts the 16 bytes on that block's `barrier` when they land.
+__device__ __forceinline__ void send(float4* place, float4 values, std::uint64_t* barrier,
+                                     int rank) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+      "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(peer_address(place, rank)),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(peer_address(barrier, rank))
+      : "memory");
+}
+
+}  // namespace octavo::gpu::ptx

@@ -1,0 +1,31 @@
+// Errors, driver functions and the current device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace octavo::gpu {
+
+inline constexpr int kMaxDevices = 64;
+
+/// Throws `DeviceError` unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+/// The driver is never linked, so that the library loads on machines without one.
+void* driver_function(const char* name);
+
+/// Makes a device current for a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device_index);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+  int index() const { return index_; }
+
+ private:
+  int index_;
+  int previous_ = 0;
+};
+
+}  // namespace octavo::gpu

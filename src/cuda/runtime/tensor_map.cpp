@@ -1,0 +1,38 @@
+#include "cuda/runtime/tensor_map.hpp"
+
+#include <array>
+#include <string>
+
+#include "cuda/runtime/device.hpp"
+#include "numeric/view.hpp"
+#include "octavo/error.hpp"
+
+namespace octavo::gpu {
+
+CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box) {
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      driver_function("cuTensorMapEncodeTiled"));
+  const int size = size_of(matrix.dtype);
+  const std::array extents = {static_cast<cuuint64_t>(matrix.cols),
+                              static_cast<cuuint64_t>(matrix.rows)};
+  const auto pitch = static_cast<cuuint64_t>(matrix.row_stride * size);
+  const std::array box_extents = {static_cast<cuuint32_t>(box.cols),
+                                  static_cast<cuuint32_t>(box.rows)};
+  const std::array<cuuint32_t, 2> steps = {1, 1};
+  const CUtensorMapSwizzle swizzle =
+      box.cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+
+  CUtensorMap map{};
+  const CUresult status =
+      encode(&map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+             extents.size(), const_cast<void*>(matrix.data), extents.data(), &pitch,
+             box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box.swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw DeviceError("CUDA refused a tensor map, with error " + std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace octavo::gpu

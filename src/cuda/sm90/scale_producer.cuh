@@ -1,0 +1,112 @@
+// The warp that brings scales into the pipeline. It uses cp.async, which unlike TMA takes any
+// strides. Its work slows the consumers measurably, so it works out addresses once a tile and
+// fetches several steps at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/pipeline.cuh"
+
+namespace octavo::gpu::sm90 {
+
+template <class T>
+class ScaleProducer {
+ public:
+  __device__ ScaleProducer(const Inputs& inputs, const Seat& seat)
+      : inputs_(inputs),
+        pipeline_(inputs, seat),
+        lane_(seat.lane),
+        ahead_(seat.lane % kSteps),
+        row_(seat.lane / kSteps) {}
+
+  /// Waits for the preceding kernel, and meanwhile draws the first weight scales into L2.
+  __device__ void start(const plan::Tile& tile) const {
+    const int block = tile.first_block + lane_;
+    if (block < tile.end_block) {
+      ptx::prefetch_to_l2(channel_row(tile.first_channel) +
+                          column_of(block * T::kStepsPerStage) * inputs_.weights.scales.col_stride);
+    }
+    ptx::wait_for_prior_grid();
+  }
+
+  __device__ void load(const plan::Tile& tile) {
+    const ConstMatrix& token_scales = inputs_.tokens.scales;
+    const float* tokens = element<float>(token_scales, tile.first_token + row_, 0);
+    const float* channels = channel_row(tile.first_channel + row_ * T::kChannelsPerScale);
+
+    for (int block = tile.first_block; block < tile.end_block; ++block, pipeline_.advance()) {
+      pipeline_.wait_until_empty();
+      // Consumers reach a fetch's later stages only through its first, whose barrier covers all.
+      if ((block - tile.first_block) % kStagesPerFetch == 0) {
+        const int step = block * T::kStepsPerStage + ahead_;
+        if (step < tile.end_block * T::kStepsPerStage) {
+          float* slot = pipeline_.scales(ahead_);
+          const int column = column_of(step);
+          fetch_tokens(slot, tokens + column * token_scales.col_stride, tile.tokens);
+          fetch_channels(slot + T::kTokens, channels, tile, column);
+        }
+        ptx::hold_for_floats(pipeline_.full());
+        __syncwarp();  // Every lane's hold must precede the arrival that could end the phase.
+      }
+      if (ptx::elect_one()) ptx::arrive(pipeline_.full());
+    }
+  }
+
+ private:
+  static constexpr int kSteps = plan::kScaleStepsPerFetch;
+  static constexpr int kStagesPerFetch = kSteps / T::kStepsPerStage;
+  static constexpr int kRowsPerCopy = kWarpSize / kSteps;
+
+  /// Steps past the end of K multiply zeros, and borrow the last scale.
+  __device__ int column_of(int step) const {
+    return min(inputs_.steps_per_scale.quotient(step),
+               static_cast<int>(inputs_.weights.scales.cols) - 1);
+  }
+
+  /// Channels past the edge borrow the last scale.
+  __device__ const float* channel_row(int channel) const {
+    const int row = inputs_.channels_per_block.quotient(min(channel, inputs_.channels - 1));
+    return element<float>(inputs_.weights.scales, row, 0);
+  }
+
+  /// Tokens past the edge keep a stale scale, which reaches only results that are never stored.
+  __device__ void fetch_tokens(float* slot, const float* source, int tokens) const {
+    const std::int64_t pitch = kRowsPerCopy * inputs_.tokens.scales.row_stride;
+    if (tokens == T::kTokens) {
+#pragma unroll
+      for (int i = 0; i < T::kTokens; i += kRowsPerCopy, source += pitch) {
+        ptx::load_float(slot + row_ + i, source);
+      }
+    } else {
+#pragma unroll 1
+      for (int i = row_; i < tokens; i += kRowsPerCopy, source += pitch) {
+        ptx::load_float(slot + i, source);
+      }
+    }
+  }
+
+  /// `first_row` is this lane's first row of scales, which in most kernels is its only one.
+  __device__ void fetch_channels(float* slot, const float* first_row, const plan::Tile& tile,
+                                 int column) const {
+    constexpr int kCount = T::kChannels / T::kChannelsPerScale;
+    const std::int64_t offset = column * inputs_.weights.scales.col_stride;
+    if (row_ < kCount) ptx::load_float(slot + row_, first_row + offset);
+    if constexpr (kCount > kRowsPerCopy) {
+#pragma unroll 1
+      for (int i = row_ + kRowsPerCopy; i < kCount; i += kRowsPerCopy) {
+        ptx::load_float(slot + i,
+                        channel_row(tile.first_channel + i * T::kChannelsPerScale) + offset);
+      }
+    }
+  }
+
+  const Inputs& inputs_;
+  Pipeline<T> pipeline_;
+  int lane_;
+  int ahead_;  ///< This lane's step within a fetch. Neighbouring lanes read neighbouring scales.
+  int row_;    ///< This lane's row within one copy instruction.
+};
+
+}  // namespace octavo::gpu::sm90

@@ -1,0 +1,61 @@
+// The kernel for few rows, where reading the weights is all that takes time. Channels take
+// wgmma's 64-row side and tokens its narrow side, and a cluster shares each tile's K range so that
+// every SM has something to read.
+#include "cuda/sm90/cluster_epilogue.cuh"
+#include "cuda/sm90/mainloop.cuh"
+#include "cuda/sm90/scale_producer.cuh"
+#include "cuda/sm90/code_producer.cuh"
+
+namespace octavo::gpu::sm90 {
+namespace {
+
+/// The bias is needed last, when nothing is left to hide a trip to memory.
+template <class T>
+__device__ __forceinline__ void prefetch_bias(const ConstMatrix& bias, const plan::Tile& tile) {
+  const int channel = tile.first_channel + static_cast<int>(threadIdx.x);
+  if (threadIdx.x < T::kChannels && channel < bias.cols) {
+    ptx::prefetch_to_l2(address_of(bias, 0, channel));
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
+    split_k_matmul(const __grid_constant__ SplitKParams params) {
+  static_assert(!T::kTradesRegisters);
+  const Seat seat;
+  const plan::Tile tile = params.schedule.tile(static_cast<int>(blockIdx.x));
+  const ClusterEpilogue<T> epilogue(params, tile, seat);
+  Pipeline<T> pipeline(params.inputs, seat);
+  if (threadIdx.x == 0) {
+    pipeline.init_barriers();
+    epilogue.init_barrier();
+  }
+  ptx::publish_barriers(params.schedule.split().value() > 1);
+
+  if (seat.warp == T::kConsumerWarps) {
+    CodeProducer<T> producer(params.inputs, seat);
+    producer.start(tile);
+    producer.load(tile);
+    producer.finish();
+  } else if (seat.warp > T::kConsumerWarps) {
+    ScaleProducer<T> producer(params.inputs, seat);
+    producer.start(tile);
+    producer.load(tile);
+  } else {
+    prefetch_bias<T>(params.output.bias, tile);
+    ptx::wait_for_prior_grid();
+    Sums<T> sums = {};
+    multiply(pipeline, tile, seat, sums);
+    epilogue.store(sums);
+  }
+}
+
+}  // namespace
+
+void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream) {
+  with_tiling<plan::Family::split_k>(
+      kernel, [&]<class T>(T) { launch<split_k_matmul<T>>(params, shape, device, stream); });
+}
+
+}  // namespace octavo::gpu::sm90

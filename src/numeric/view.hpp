@@ -1,0 +1,49 @@
+// Addressing within matrix views.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "numeric/host_device.hpp"
+#include "octavo/matrix.hpp"
+
+namespace octavo {
+
+OCTAVO_HOST_DEVICE constexpr int size_of(DType dtype) {
+  if (dtype == DType::fp8) return 1;
+  return dtype == DType::fp32 ? 4 : 2;
+}
+
+/// Element `(row, col)` of a matrix that is known to hold `T`.
+template <class T, class Memory>
+OCTAVO_HOST_DEVICE auto* element(const BasicMatrix<Memory>& matrix, std::int64_t row,
+                                 std::int64_t col) {
+  using Element = std::conditional_t<std::is_const_v<Memory>, const T, T>;
+  return static_cast<Element*>(matrix.data) + (row * matrix.row_stride + col * matrix.col_stride);
+}
+
+/// Element `(row, col)` of a matrix of any type.
+template <class Memory>
+OCTAVO_HOST_DEVICE Memory* address_of(const BasicMatrix<Memory>& matrix, std::int64_t row,
+                                      std::int64_t col) {
+  const std::int64_t size = size_of(matrix.dtype);
+  return element<std::byte>(matrix, row * size, col * size);
+}
+
+template <class Memory>
+BasicMatrix<Memory> slice_rows(BasicMatrix<Memory> matrix, std::int64_t first, std::int64_t count) {
+  if (matrix.cols > 0) matrix.data = address_of(matrix, first, 0);
+  matrix.rows = count;
+  return matrix;
+}
+
+inline bool is_empty(const ConstMatrix& matrix) { return matrix.rows == 0 || matrix.cols == 0; }
+
+/// Whether each row is contiguous and starts on a multiple of `bytes`.
+inline bool has_aligned_rows(const ConstMatrix& matrix, int bytes) {
+  return matrix.col_stride == 1 && reinterpret_cast<std::uintptr_t>(matrix.data) % bytes == 0 &&
+         matrix.row_stride * size_of(matrix.dtype) % bytes == 0;
+}
+
+}  // namespace octavo

@@ -1,0 +1,50 @@
+// Argument checks. Each throws `InvalidArgument` with the name, what was expected and what came.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <sstream>
+#include <string_view>
+
+#include "octavo/error.hpp"
+#include "octavo/matrix.hpp"
+
+namespace octavo::ops {
+
+/// An argument or one of its members, such as `a.scales`. Only an error joins the two.
+struct Name {
+  std::string_view argument;
+  std::string_view member{};
+};
+
+std::ostream& operator<<(std::ostream& stream, const Name& name);
+
+template <class... Parts>
+[[noreturn]] void refuse(const Name& name, const Parts&... parts) {
+  std::ostringstream message;
+  message << name << ": ";
+  (message << ... << parts);
+  throw InvalidArgument(message.str());
+}
+
+/// Extents within the limits, and data where there are elements.
+void check_view(const Name& name, const ConstMatrix& matrix);
+void check_shape(const Name& name, const ConstMatrix& matrix, std::int64_t rows, std::int64_t cols);
+void check_block(const Name& name, const Block& block);
+
+/// A well-formed bf16, fp16 or fp32 matrix.
+void check_floats(const Name& name, const ConstMatrix& matrix);
+
+/// Well-formed codes and scales. Returns them with blocks cut down to the matrix's size.
+ConstQuantized check_quantized(std::string_view name, ConstQuantized matrix);
+
+struct NamedMatrix {
+  Name name;
+  ConstMatrix matrix;
+};
+
+/// `out` overlaps neither itself nor any of `others`.
+void check_writable(const Name& name, const ConstMatrix& out,
+                    std::initializer_list<NamedMatrix> others);
+
+}  // namespace octavo::ops

@@ -1,0 +1,117 @@
+// The compiled sm90 kernels. This table drives both the planner and the instantiations.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <numeric>
+
+#include "numeric/integer.hpp"
+
+namespace octavo::plan {
+
+inline constexpr int kBlockK = 128;   ///< Values of K in a stage: one 128-byte swizzle row.
+inline constexpr int kSlabRows = 64;  ///< The height of one wgmma.
+inline constexpr int kWarpRows = 16;  ///< A warp's share of a slab.
+inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpsPerGroup = 4;
+inline constexpr int kWarpgroupSize = kWarpSize * kWarpsPerGroup;
+
+/// What `setmaxnreg` leaves to each role. A producer and two consumer warpgroups are launched with
+/// 504 registers a lane between them; asking for more would hang.
+inline constexpr int kProducerRegisters = 40;
+inline constexpr int kConsumerRegisters = 232;
+
+enum class Family : std::uint8_t {
+  persistent,  ///< Tokens on wgmma's rows. Each block works through many tiles.
+  split_k,     ///< Swapped: channels on the rows. A cluster shares one tile's K range.
+};
+
+struct KernelShape {
+  Family family;
+  int tokens;
+  int channels;
+  int channels_per_scale;  ///< Neighbouring channels that must share a scale.
+  int k_per_scale;         ///< Values of K summed between two scalings.
+
+  constexpr bool swapped() const { return family == Family::split_k; }
+  constexpr int rows() const { return swapped() ? channels : tokens; }
+  constexpr int cols() const { return swapped() ? tokens : channels; }
+  constexpr int consumers() const { return rows() == 192 ? 3 : rows() > kSlabRows ? 2 : 1; }  ///< Warpgroups.
+  constexpr int consumer_warps() const { return consumers() * kWarpsPerGroup; }
+  constexpr int slabs() const { return rows() / kSlabRows / consumers(); }  ///< For each consumer.
+
+  /// Whether a consumer has the registers to compute one partial product while it scales another.
+  constexpr bool overlaps() const {
+    const int budget = consumers() == 3 ? 152 : swapped() && consumers() == 2 ? 168 : kConsumerRegisters;
+    return slabs() == 1 && k_per_scale == kBlockK && registers_with(2) <= budget;
+  }
+
+  constexpr int registers() const { return registers_with(overlaps() ? 2 : 1); }
+
+  /// A consumer thread's need: sums, partial products, column scales, and addresses.
+  constexpr int registers_with(int partials) const {
+    const int column_scales = swapped() || channels_per_scale == 1 ? cols() / 4 : 0;
+    return round_up((slabs() + partials) * cols() / 2 + column_scales + 40, 8);
+  }
+
+  /// An SM quarter has 512 registers a lane, and some quarters also host a producer warp. Where an
+  /// even share is too little, the producers fill a warpgroup and give their registers away.
+  constexpr bool trades_registers() const { return registers() * (consumers() + 1) > 512; }
+
+  constexpr int threads() const {
+    return consumers() * kWarpgroupSize + (trades_registers() ? kWarpgroupSize : 2 * kWarpSize);
+  }
+
+  /// Blocks that an SM's registers hold at once.
+  constexpr int max_resident() const {
+    return std::max(1, 512 / registers() * 4 * kWarpSize / threads());
+  }
+};
+
+/// For 128 x 128 blocks and multiples of them. A tile of another width straddles blocks.
+constexpr KernelShape coarse(Family family, int tokens, int channels) {
+  return {family, tokens, channels, std::gcd(channels, 128), kBlockK};
+}
+
+/// For finer blocks: every channel has its own scale.
+constexpr KernelShape fine(Family family, int tokens, int channels, int k_per_scale) {
+  return {family, tokens, channels, 1, k_per_scale};
+}
+
+inline constexpr std::array kKernels = {
+coarse(Family::persistent, 256, 128),
+coarse(Family::persistent, 192, 128),
+coarse(Family::persistent, 128, 192),
+coarse(Family::persistent, 128, 176),
+coarse(Family::persistent, 128, 160),
+coarse(Family::persistent, 128, 144),
+coarse(Family::persistent, 128, 128),
+coarse(Family::persistent, 128, 112),
+coarse(Family::persistent, 128, 96),
+coarse(Family::persistent, 128, 64),
+coarse(Family::persistent, 128, 32),
+coarse(Family::persistent, 64, 128),
+coarse(Family::persistent, 64, 96),
+coarse(Family::persistent, 64, 64),
+coarse(Family::persistent, 64, 48),
+coarse(Family::persistent, 64, 32),
+coarse(Family::split_k, 8, 64),
+coarse(Family::split_k, 16, 64),
+coarse(Family::split_k, 32, 64),
+coarse(Family::split_k, 48, 64),
+coarse(Family::split_k, 64, 64),
+coarse(Family::split_k, 16, 128),
+coarse(Family::split_k, 32, 128),
+coarse(Family::split_k, 64, 128),
+fine(Family::persistent, 128, 128, 128),
+fine(Family::persistent, 128, 128, 64),
+fine(Family::persistent, 128, 128, 32),
+fine(Family::split_k, 16, 64, 128),
+fine(Family::split_k, 16, 64, 64),
+fine(Family::split_k, 16, 64, 32),
+};
+
+inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
+
+}  // namespace octavo::plan

@@ -1,0 +1,45 @@
+// What the planner is told: the work, and the device that will do it.
+#pragma once
+
+#include <cstdint>
+
+#include "numeric/host_device.hpp"
+#include "octavo/matrix.hpp"
+
+namespace octavo {
+
+/// A validated matmul. Rows of `a` are called tokens and rows of `b` channels.
+/// No block is larger than its matrix, so every extent fits an int.
+struct MatmulProblem {
+  ConstQuantized a;
+  ConstQuantized b;
+  Matrix out;
+  ConstMatrix bias;  ///< Null data where there is none.
+  bool batch_invariant = false;
+  int max_sms = 0;
+
+  /// Contiguous operands with no data: enough to plan with, but not to run.
+  static MatmulProblem of_shape(std::int64_t m, std::int64_t n, std::int64_t k,
+                                const Block& block = {128, 128}) {
+    return {.a = {{nullptr, DType::fp8, m, k}, {}, {1, block.cols}},
+            .b = {{nullptr, DType::fp8, n, k}, {}, block},
+            .out = {nullptr, DType::bf16, m, n},
+            .bias = {}};
+  }
+
+  OCTAVO_HOST_DEVICE int m() const { return static_cast<int>(a.codes.rows); }
+  OCTAVO_HOST_DEVICE int n() const { return static_cast<int>(b.codes.rows); }
+  OCTAVO_HOST_DEVICE int k() const { return static_cast<int>(a.codes.cols); }
+  OCTAVO_HOST_DEVICE bool has_bias() const { return bias.data != nullptr; }
+};
+
+enum class Backend : std::uint8_t { reference, sm80, sm90 };
+
+struct Target {
+  Backend backend = Backend::reference;
+  int sm_count = 0;
+};
+
+inline constexpr Target kH100{.backend = Backend::sm90, .sm_count = 132};
+
+}  // namespace octavo

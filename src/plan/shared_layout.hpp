@@ -1,0 +1,83 @@
+// How an sm90 kernel divides its shared memory. The planner and the kernels both read this.
+#pragma once
+
+#include <algorithm>
+
+#include "numeric/integer.hpp"
+#include "plan/kernel_table.hpp"
+
+namespace octavo::plan {
+
+inline constexpr int kSharedBytesPerSm = 228 * 1024;
+inline constexpr int kReservedBytesPerBlock = 1024;
+inline constexpr int kMaxSharedBytes = kSharedBytesPerSm - kReservedBytesPerBlock;
+
+/// Scales are fetched for this many steps along K at once. A row-major matrix keeps them side by
+/// side, so this quarters the memory transactions.
+inline constexpr int kScaleStepsPerFetch = 8;
+
+/// A fragment is a warp's 16 x 8 piece of the sums: four floats a lane.
+inline constexpr int kFragmentCols = 8;
+inline constexpr int kFragmentBytes = kWarpRows * kFragmentCols * 4;
+
+constexpr int stage_bytes(const KernelShape& shape) {
+  return (shape.tokens + shape.channels) * kBlockK;
+}
+
+/// A slot holds one step's token scales, then its channel scales, padded for 16-byte loads.
+constexpr int scale_slot_floats(const KernelShape& shape) {
+  return shape.tokens + round_up(shape.channels / shape.channels_per_scale, 4);
+}
+
+/// A warp's results leave in 16-bit panels of this width: a TMA swizzle span where one divides the
+/// tile. Other widths are odd multiples of 32 bytes, which spread over the banks unswizzled.
+constexpr int panel_cols(const KernelShape& shape) {
+  if (shape.cols() % 64 == 0) return 64;
+  return shape.cols() % 32 == 0 ? 32 : shape.cols();
+}
+
+constexpr bool swizzles_panels(const KernelShape& shape) { return shape.cols() % 32 == 0; }
+constexpr int panel_bytes(const KernelShape& shape) { return kWarpRows * panel_cols(shape) * 2; }
+
+constexpr int fragment_count(const KernelShape& shape) {
+  return shape.rows() / kWarpRows * (shape.cols() / kFragmentCols);
+}
+
+/// The stages come first: they and the panels after them need 1024-byte alignment to swizzle.
+struct SharedLayout {
+  int stages = 0;
+  int scale_slots = 0;
+  int panels = 0;           ///< Output panels for each consumer warp (persistent kernels).
+  int epilogue_offset = 0;  ///< The panels, or the split-K inbox.
+  int scales_offset = 0;
+  int barriers_offset = 0;  ///< Full and empty for each stage, then the inbox's.
+  int bytes = 0;
+};
+
+/// The result may exceed `kMaxSharedBytes`, which means that so many stages do not fit.
+constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int split) {
+  SharedLayout layout{.stages = stages};
+  // A fetch rides on its first stage, so the ring has room for its steps beyond that stage.
+  const int steps_per_stage = kBlockK / shape.k_per_scale;
+  layout.scale_slots = (stages - 1) * steps_per_stage + kScaleStepsPerFetch;
+  layout.epilogue_offset = stages * stage_bytes(shape);
+  const int scale_bytes = layout.scale_slots * scale_slot_floats(shape) * 4;
+  const int barrier_bytes = (2 * stages + 1) * 8;
+
+  int epilogue_bytes = 0;
+  if (shape.family == Family::persistent) {
+    const int spare = kMaxSharedBytes - layout.epilogue_offset - scale_bytes - barrier_bytes;
+    const int bytes_per_panel = shape.consumer_warps() * panel_bytes(shape);
+    const int whole_tile = shape.slabs() * shape.cols() / panel_cols(shape);
+    layout.panels = std::clamp(spare / bytes_per_panel, 1, whole_tile);
+    epilogue_bytes = layout.panels * bytes_per_panel;
+  } else if (split > 1) {
+    epilogue_bytes = round_up(fragment_count(shape), split) * kFragmentBytes;
+  }
+  layout.scales_offset = layout.epilogue_offset + epilogue_bytes;
+  layout.barriers_offset = layout.scales_offset + scale_bytes;
+  layout.bytes = layout.barriers_offset + barrier_bytes;
+  return layout;
+}
+
+}  // namespace octavo::plan
