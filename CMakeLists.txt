@@ -3,7 +3,7 @@ project(octavo VERSION 0.1.0 DESCRIPTION "Low-precision kernels for LLM inferenc
 
 option(OCTAVO_CUDA "Build the CUDA back ends, if nvcc is found" ON)
 option(OCTAVO_TORCH "Build the PyTorch binding instead of installing the C++ package" OFF)
-option(OCTAVO_TESTS "Build the C++ tests" OFF)
+option(OCTAVO_TESTS "Build the C++ tests and the tuning tool" OFF)
 option(OCTAVO_SANITIZE "Build with ASan and UBSan" OFF)
 option(OCTAVO_BARRIER_TIMEOUT "Trap, rather than hang, in a barrier that never completes" OFF)
 set(OCTAVO_PORTABLE_ARCHITECTURES "80-real;89-real;90"
@@ -18,6 +18,7 @@ add_library(octavo STATIC
   src/ops/quantize.cpp
   src/ops/target.cpp
   src/ops/validate.cpp
+  src/plan/calibration.cpp
   src/plan/cost_model.cpp
   src/plan/matmul_plan.cpp
   src/reference/matmul.cpp
@@ -55,4 +56,7 @@ endif()
 if(OCTAVO_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_executable(fit_cost_model tools/fit_cost_model.cpp)
+  target_include_directories(fit_cost_model PRIVATE src)
+  target_link_libraries(fit_cost_model PRIVATE octavo)
 endif()

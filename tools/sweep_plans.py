@@ -1,7 +1,6 @@
-"""Times the candidate plans for many shapes, as data for fit_cost_model.py. Needs an sm90 GPU."""
+"""Times the candidate plans for many shapes, as data for fit_cost_model.cpp. Needs an sm90 GPU."""
 
 import argparse
-import json
 import random
 import re
 import statistics
@@ -35,18 +34,18 @@ def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
             yield m, n, k
 
 
-def is_plausible(plan: Plan, m: int, n: int, fine: bool) -> bool:
+def is_plausible(plan: Plan, m: int, n: int) -> bool:
     """Leaves out tiles so ill-suited to the shape that they would only cost time."""
     tokens, channels = map(int, re.findall(r"tile=(\d+)x(\d+)", plan.description)[0])
     if "scales=1x" in plan.description:
-        return fine and (m <= 512 or tokens > 64)
+        return m <= 512 or tokens > 64
     if "split_k" in plan.description:
         return m <= 6 * tokens and tokens <= max(16, 2.2 * m)
     many_waves = m * n > 6 * 132 * tokens * channels
     return tokens <= max(64, 2 * m) and not (many_waves and m > 128 and tokens * channels < 12288)
 
 
-def sweep(m: int, n: int, k: int, block: tuple[int, int]) -> dict[str, object]:
+def sweep(m: int, n: int, k: int, block: tuple[int, int]) -> dict[str, float]:
     device = torch.device("cuda")
     a = random_quantized(m, k, (1, block[1]), device)
     weights = rotation(random_quantized(n, k, block, device))
@@ -55,20 +54,19 @@ def sweep(m: int, n: int, k: int, block: tuple[int, int]) -> dict[str, object]:
     timers = [
         (plan.description, GraphTimer([partial(plan.run, a, b, out) for b in weights]))
         for plan in all_plans(a, weights[0])
-        if plan.description == chosen or is_plausible(plan, m, n, block != (128, 128))
+        if plan.description == chosen or is_plausible(plan, m, n)
     ]
     samples: dict[str, list[float]] = {name: [] for name, _ in timers}
     for _ in range(ROUNDS):
         random.shuffle(timers)  # A plan's neighbours change the card's power state.
         for name, timer in timers:
             samples[name].append(timer.measure())
-    times = {name: statistics.median(each) for name, each in samples.items()}
-    return {"m": m, "n": n, "k": k, "chosen": chosen, "times": times}
+    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="a JSON Lines file to append to")
+    parser.add_argument("output", type=Path, help="appends lines of: m n k block microseconds plan")
     parser.add_argument("--shapes", type=int, default=100, help="how many random shapes")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--block", type=int, nargs=2, default=[128, 128])
@@ -77,7 +75,8 @@ def main() -> None:
     shapes = [(case.m, case.n, case.k) for case in load_cases() if case.n and args.benchmark]
     with args.output.open("a") as output:
         for shape in [*shapes, *random_shapes(args.shapes, args.seed)]:
-            print(json.dumps(sweep(*shape, tuple(args.block))), file=output, flush=True)
+            for plan, time in sweep(*shape, tuple(args.block)).items():
+                print(*shape, *args.block, f"{time:.3f}", plan, file=output, flush=True)
 
 
 if __name__ == "__main__":

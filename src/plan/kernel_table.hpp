@@ -17,10 +17,8 @@ inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kWarpgroupSize = kWarpSize * kWarpsPerGroup;
 
-/// What `setmaxnreg` leaves to each role. A producer and two consumer warpgroups are launched with
-/// 504 registers a lane between them; asking for more would hang.
-inline constexpr int kProducerRegisters = 40;
-inline constexpr int kConsumerRegisters = 232;
+inline constexpr int kRegistersPerLane = 512;  ///< In each quarter of an SM.
+inline constexpr int kProducerRegisters = 40;  ///< What a producer keeps when it trades.
 
 enum class Family : std::uint8_t {
   persistent,  ///< Tokens on wgmma's rows. Each block works through many tiles.
@@ -41,10 +39,17 @@ struct KernelShape {
   constexpr int consumer_warps() const { return consumers() * kWarpsPerGroup; }
   constexpr int slabs() const { return rows() / kSlabRows / consumers(); }  ///< For each consumer.
 
+  /// What a consumer can have once the producers have given theirs away. The block holds only what
+  /// it was launched with, in steps of 8 a warpgroup; asking for more would hang.
+  constexpr int traded_registers() const {
+    const int warpgroups = consumers() + 1;
+    const int launched = kRegistersPerLane / warpgroups / 8 * 8 * warpgroups;
+    return std::min((launched - kProducerRegisters) / consumers() / 8 * 8, 248);
+  }
+
   /// Whether a consumer has the registers to compute one partial product while it scales another.
   constexpr bool overlaps() const {
-    const int budget = consumers() == 3 ? 152 : swapped() && consumers() == 2 ? 168 : kConsumerRegisters;
-    return slabs() == 1 && k_per_scale == kBlockK && registers_with(2) <= budget;
+    return slabs() == 1 && k_per_scale == kBlockK && registers_with(2) <= traded_registers();
   }
 
   constexpr int registers() const { return registers_with(overlaps() ? 2 : 1); }
@@ -55,9 +60,9 @@ struct KernelShape {
     return round_up((slabs() + partials) * cols() / 2 + column_scales + 40, 8);
   }
 
-  /// An SM quarter has 512 registers a lane, and some quarters also host a producer warp. Where an
-  /// even share is too little, the producers fill a warpgroup and give their registers away.
-  constexpr bool trades_registers() const { return registers() * (consumers() + 1) > 512; }
+  /// Where an even share of the registers is too little for a consumer, the two producer warps are
+  /// padded to a warpgroup, which gives most of its own away.
+  constexpr bool trades_registers() const { return registers() * (consumers() + 1) > kRegistersPerLane; }
 
   constexpr int threads() const {
     return consumers() * kWarpgroupSize + (trades_registers() ? kWarpgroupSize : 2 * kWarpSize);
@@ -65,7 +70,7 @@ struct KernelShape {
 
   /// Blocks that an SM's registers hold at once.
   constexpr int max_resident() const {
-    return std::max(1, 512 / registers() * 4 * kWarpSize / threads());
+    return std::max(1, kRegistersPerLane / registers() * 4 * kWarpSize / threads());
   }
 };
 
@@ -85,24 +90,17 @@ coarse(Family::persistent, 192, 128),
 coarse(Family::persistent, 128, 192),
 coarse(Family::persistent, 128, 176),
 coarse(Family::persistent, 128, 160),
-coarse(Family::persistent, 128, 144),
 coarse(Family::persistent, 128, 128),
-coarse(Family::persistent, 128, 112),
 coarse(Family::persistent, 128, 96),
 coarse(Family::persistent, 128, 64),
-coarse(Family::persistent, 128, 32),
 coarse(Family::persistent, 64, 128),
 coarse(Family::persistent, 64, 96),
 coarse(Family::persistent, 64, 64),
-coarse(Family::persistent, 64, 48),
-coarse(Family::persistent, 64, 32),
 coarse(Family::split_k, 8, 64),
 coarse(Family::split_k, 16, 64),
 coarse(Family::split_k, 32, 64),
 coarse(Family::split_k, 48, 64),
 coarse(Family::split_k, 64, 64),
-coarse(Family::split_k, 16, 128),
-coarse(Family::split_k, 32, 128),
 coarse(Family::split_k, 64, 128),
 fine(Family::persistent, 128, 128, 128),
 fine(Family::persistent, 128, 128, 64),

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
+#include <array>
 #include <limits>
+#include <optional>
 #include <sstream>
+#include <utility>
 
 #include "numeric/view.hpp"
 #include "plan/cost_model.hpp"
@@ -44,120 +46,97 @@ const char* sm90_obstacle(const MatmulProblem& problem) {
   return nullptr;
 }
 
-bool reads_scales(const KernelShape& shape, const MatmulProblem& problem) {
-  return blocks_hold(shape.channels_per_scale, problem.b.block.rows, problem.n()) &&
-         blocks_hold(shape.k_per_scale, problem.b.block.cols, problem.k());
+bool reads_scales(const KernelShape& shape, const Request& request) {
+  return blocks_hold(shape.channels_per_scale, request.block_rows, request.n) &&
+         blocks_hold(shape.k_per_scale, request.block_cols, request.k);
 }
 
-/// The deepest ring that fits `budget` bytes, or 0.
-int stages_within(const KernelShape& shape, int split, int budget, int most) {
-  int stages = std::min(most, budget / stage_bytes(shape));
+/// Whether a fine kernel's twin with fewer scales could do the job. Besides being faster, that
+/// gives every plan of a problem the same steps along K, and so the same bits unless K is split.
+bool is_needlessly_fine(const KernelShape& shape, const Request& request) {
+  if (shape.k_per_scale < kBlockK) {
+    return blocks_hold(2 * shape.k_per_scale, request.block_cols, request.k);
+  }
+  return shape.channels_per_scale == 1 && blocks_hold(kSlabRows, request.block_rows, request.n);
+}
+
+/// The deepest ring with which `resident` blocks fit on an SM.
+int deepest_ring(const KernelShape& shape, int split, int resident, int most) {
+  const int budget = kSharedBytesPerSm / resident - kReservedBytesPerBlock;
+  int stages = std::min({most, kMaxStages, budget / stage_bytes(shape)});
   while (stages > 0 && shared_layout(shape, stages, split).bytes > budget) --stages;
   return stages;
 }
 
-/// Enumerates the sm90 launches of one problem.
-template <class Visit>
-class Candidates {
- public:
-  Candidates(const MatmulProblem& problem, int sms, bool capped, Visit visit)
-      : problem_(problem), sms_(sms), capped_(capped), visit_(visit) {}
+/// With short K the epilogue comes often, and room to stage all of it is worth a stage.
+int persistent_stages(const KernelShape& shape, const TileGrid& grid) {
+  constexpr int kLongK = 32;
+  const int stages = deepest_ring(shape, 1, 1, kMaxStages);
+  const bool frees_panels =
+      shared_layout(shape, stages - 1, 1).panels > shared_layout(shape, stages, 1).panels;
+  return grid.k_blocks < kLongK && frees_panels ? stages - 1 : stages;
+}
 
-  void visit_all() {
-    for (int kernel = 0; kernel < kKernelCount; ++kernel) {
-      const KernelShape& shape = kKernels.at(kernel);
-      if (!reads_scales(shape, problem_)) continue;
-      const TileGrid grid = TileGrid::of(shape, problem_.m(), problem_.n(), problem_.k());
-      if (shape.family == Family::persistent) {
-        visit_persistent(kernel, grid);
-      } else {
-        visit_split_k(kernel, grid);
-      }
-    }
-  }
-
- private:
-  void visit_persistent(int kernel, const TileGrid& grid) {
-    for (const Multicast multicast : {Multicast::none, Multicast::tokens, Multicast::weights}) {
-      const int down = multicast == Multicast::weights ? 2 : 1;
-      const int across = multicast == Multicast::tokens ? 2 : 1;
-      if (grid.token_tiles < down || grid.channel_tiles < across || sms_ < down * across) continue;
-      const int tiles = round_up(grid.token_tiles, down) * round_up(grid.channel_tiles, across);
-      const int blocks = std::min(tiles, sms_ - sms_ % (down * across));
-      visit_depths({.kernel = kernel, .multicast = multicast}, blocks, kMaxStages);
-    }
-  }
-
-  void visit_split_k(int kernel, const TileGrid& grid) {
-    // Splitting changes the order of the sums, and the best split depends on M.
-    const int most = problem_.batch_invariant ? 1 : std::min(kMaxSplit, grid.k_blocks);
-    const int tiles = grid.token_tiles * grid.channel_tiles;
-    for (int split = 1; split <= most; ++split) {
-      if (capped_ && tiles * split > sms_) break;
-      if (split > 1 && tiles * split > 3 * sms_) break;
-      const int steps = ceil_div(grid.k_blocks, split);
-      visit_depths({.kernel = kernel, .split = split}, tiles * split, std::min(steps, kMaxStages));
-    }
-  }
-
-  void visit_depths(Choice choice, int blocks, int most) {
-    const KernelShape& shape = choice.shape();
-    int previous = 0;
-    for (int resident : {1, 2, 3, 4, 6}) {
-      if (resident > shape.max_resident()) break;
-      if (resident > 2 && !shape.swapped()) break;
-      const int budget = kSharedBytesPerSm / resident - kReservedBytesPerBlock;
-      choice.stages = stages_within(shape, choice.split, budget, most);
-      if (choice.stages == previous || choice.stages < std::min(3, most)) continue;
-      previous = choice.stages;
-      emit(choice, blocks);
-      if (resident == 1 && !shape.swapped() && choice.stages > 3) {
-        Choice fewer = choice;
-        --fewer.stages;
-        if (fewer.layout().panels > choice.layout().panels) emit(fewer, blocks);
-      }
-    }
-  }
-  void emit(const Choice& choice, int blocks) {
-    visit_({.backend = Backend::sm90, .blocks = blocks, .overlaps = !capped_, .choice = choice});
-  }
-
-  const MatmulProblem& problem_;
-  int sms_;
-  bool capped_;
-  Visit visit_;
-};
-
-int usable_sms(const MatmulProblem& problem, const Target& target) {
-  return problem.max_sms > 0 ? std::min(problem.max_sms, target.sm_count) : target.sm_count;
+/// Leaves room for all of an SM's blocks at once, and for one of the next kernel's beside a lone one.
+int split_k_stages(const KernelShape& shape, const TileGrid& grid, int split, int blocks_per_sm) {
+  constexpr int kShallowest = 3;
+  const int steps = ceil_div(grid.k_blocks, split);
+  const int resident = std::min(std::max(2, blocks_per_sm), shape.max_resident());
+  // Two at least: the mainloop waits for one stage before it releases the last.
+  return std::max(deepest_ring(shape, split, resident, steps), std::clamp(steps, 2, kShallowest));
 }
 
 template <class Visit>
-void for_each_plan(const MatmulProblem& problem, const Target& target, Visit visit) {
-  if (target.backend == Backend::reference) return visit(MatmulPlan{});
-  const int sms = usable_sms(problem, target);
-  const bool capped = sms < target.sm_count;
-  const char* obstacle = target.backend == Backend::sm90 ? sm90_obstacle(problem) : nullptr;
-  if (target.backend == Backend::sm90 && obstacle == nullptr) {
-    return Candidates(problem, sms, capped, visit).visit_all();
+void for_each_persistent(const Request& request, int kernel, const TileGrid& grid, Visit visit) {
+  const int stages = persistent_stages(kKernels.at(kernel), grid);
+  for (const Multicast multicast : {Multicast::none, Multicast::tokens, Multicast::weights}) {
+    const Choice choice{.kernel = kernel, .multicast = multicast, .stages = stages};
+    const bool lone_tile = (multicast == Multicast::weights && grid.token_tiles == 1) ||
+                           (multicast == Multicast::tokens && grid.channel_tiles == 1);
+    if (lone_tile || request.sms < choice.cluster()) continue;
+    visit(choice, std::min(grid.paired_tiles(multicast), request.sms - request.sms % choice.cluster()));
   }
-  const std::int64_t tiles =
-      std::int64_t{ceil_div(problem.m(), kAnyLayoutTile)} * ceil_div(problem.n(), kAnyLayoutTile);
-  visit(MatmulPlan{.backend = Backend::sm80,
-                   .detour = obstacle,
-                   .blocks = static_cast<int>(std::min(tiles, capped ? sms : kMaxExtent)),
-                   .overlaps = !capped});
 }
 
-}  // namespace
+template <class Visit>
+void for_each_split_k(const Request& request, int kernel, const TileGrid& grid, Visit visit) {
+  constexpr int kMostSplitBlocksPerSm = 3;
+  // Splitting changes the order of the sums, and the best split depends on M.
+  const int most = request.batch_invariant ? 1 : std::min(kMaxSplit, grid.k_blocks);
+  for (int split = 1; split <= most; ++split) {
+    const int blocks = grid.token_tiles * grid.channel_tiles * split;
+    const int blocks_per_sm = ceil_div(blocks, request.sms);
+    if (request.capped && blocks_per_sm > 1) break;
+    if (split > 1 && blocks_per_sm > kMostSplitBlocksPerSm) break;
+    const int stages = split_k_stages(kKernels.at(kernel), grid, split, blocks_per_sm);
+    visit(Choice{.kernel = kernel, .split = split, .stages = stages}, blocks);
+    if (blocks_per_sm > kMostSplitBlocksPerSm) break;
+  }
+}
 
-MatmulPlan best_plan(const MatmulProblem& problem, const Target& target) {
+template <class Visit>
+void for_each_sm90_plan(const Request& request, Visit visit) {
+  const auto visit_choice = [&](const Choice& choice, int blocks) {
+    visit(MatmulPlan{
+        .backend = Backend::sm90, .blocks = blocks, .overlaps = !request.capped, .choice = choice});
+  };
+  for (int kernel = 0; kernel < kKernelCount; ++kernel) {
+    const KernelShape& shape = kKernels.at(kernel);
+    if (!reads_scales(shape, request) || is_needlessly_fine(shape, request)) continue;
+    const TileGrid grid = TileGrid::of(shape, request.m, request.n, request.k);
+    if (shape.family == Family::persistent) {
+      for_each_persistent(request, kernel, grid, visit_choice);
+    } else {
+      for_each_split_k(request, kernel, grid, visit_choice);
+    }
+  }
+}
+
+MatmulPlan cheapest_sm90_plan(const Request& request) {
   MatmulPlan best;
   float least = std::numeric_limits<float>::infinity();
-  for_each_plan(problem, target, [&](const MatmulPlan& plan) {
-    const float cost = plan.backend == Backend::sm90
-                           ? predict_microseconds(problem, plan, usable_sms(problem, target))
-                           : 0;
+  for_each_sm90_plan(request, [&](const MatmulPlan& plan) {
+    const float cost = predict_microseconds(request, plan);
     if (cost < least) {
       least = cost;
       best = plan;
@@ -166,10 +145,66 @@ MatmulPlan best_plan(const MatmulProblem& problem, const Target& target) {
   return best;
 }
 
+/// A search costs microseconds, and a model repeats a few shapes, so each thread remembers some.
+MatmulPlan remembered_sm90_plan(const Request& request) {
+  constexpr std::size_t kRemembered = 16;
+  thread_local std::array<std::pair<Request, MatmulPlan>, kRemembered> memory{};
+  thread_local std::size_t oldest = 0;
+  for (const auto& [known, plan] : memory) {
+    if (known == request) return plan;
+  }
+  auto& entry = memory.at(oldest++ % kRemembered);
+  entry = {request, cheapest_sm90_plan(request)};
+  return entry.second;
+}
+
+/// The only plan, if no sm90 kernel can run the problem.
+std::optional<MatmulPlan> untuned_plan(const MatmulProblem& problem, const Target& target) {
+  if (target.backend == Backend::reference) return MatmulPlan{};
+  const char* obstacle = target.backend == Backend::sm90 ? sm90_obstacle(problem) : nullptr;
+  if (target.backend == Backend::sm90 && obstacle == nullptr) return std::nullopt;
+  const Request request = Request::of(problem, target);
+  const std::int64_t tiles =
+      std::int64_t{ceil_div(request.m, kAnyLayoutTile)} * ceil_div(request.n, kAnyLayoutTile);
+  return MatmulPlan{
+      .backend = Backend::sm80,
+      .detour = obstacle,
+      .blocks = static_cast<int>(std::min(tiles, request.capped ? request.sms : kMaxExtent)),
+      .overlaps = !request.capped};
+}
+
+}  // namespace
+
+Request Request::of(const MatmulProblem& problem, const Target& target) {
+  const bool capped = problem.max_sms > 0 && problem.max_sms < target.sm_count;
+  return {.m = problem.m(),
+          .n = problem.n(),
+          .k = problem.k(),
+          .block_rows = static_cast<int>(problem.b.block.rows),
+          .block_cols = static_cast<int>(problem.b.block.cols),
+          .sms = capped ? problem.max_sms : target.sm_count,
+          .capped = capped,
+          .batch_invariant = problem.batch_invariant};
+}
+
+MatmulPlan best_plan(const MatmulProblem& problem, const Target& target) {
+  if (const auto plan = untuned_plan(problem, target)) return *plan;
+  return remembered_sm90_plan(Request::of(problem, target));
+}
+
 std::vector<MatmulPlan> all_plans(const MatmulProblem& problem, const Target& target) {
+  if (const auto plan = untuned_plan(problem, target)) return {*plan};
   std::vector<MatmulPlan> plans;
-  for_each_plan(problem, target, [&](const MatmulPlan& plan) { plans.push_back(plan); });
+  for_each_sm90_plan(Request::of(problem, target),
+                     [&](const MatmulPlan& plan) { plans.push_back(plan); });
   return plans;
+}
+
+std::string describe(const KernelShape& shape) {
+  std::ostringstream text;
+  text << (shape.swapped() ? "split_k" : "persistent") << " tile=" << shape.tokens << 'x'
+       << shape.channels << " scales=" << shape.channels_per_scale << 'x' << shape.k_per_scale;
+  return text.str();
 }
 
 std::string describe(const MatmulPlan& plan) {
@@ -182,10 +217,8 @@ std::string describe(const MatmulPlan& plan) {
     return text.str();
   }
   const Choice& choice = plan.choice;
-  const KernelShape& shape = choice.shape();
   constexpr std::array kMulticastNames = {"none", "tokens", "weights"};
-  text << "sm90 " << (shape.swapped() ? "split_k" : "persistent") << " tile=" << shape.tokens << 'x'
-       << shape.channels << " scales=" << shape.channels_per_scale << 'x' << shape.k_per_scale
+  text << "sm90 " << describe(choice.shape())
        << " split=" << choice.split
        << " multicast=" << kMulticastNames.at(static_cast<int>(choice.multicast))
        << " stages=" << choice.stages << " blocks=" << plan.blocks

@@ -15,6 +15,21 @@ namespace octavo::plan {
 inline constexpr int kMaxSplit = 8;  ///< The largest cluster that every sm90 device can launch.
 inline constexpr std::int64_t kTmaPitchLimit = std::int64_t{1} << 40;  ///< Bytes between rows.
 
+/// All that the choice among sm90 kernels depends on.
+struct Request {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  int block_rows = 0;  ///< The weights' block.
+  int block_cols = 0;
+  int sms = 0;  ///< How many may be used.
+  bool capped = false;
+  bool batch_invariant = false;
+
+  static Request of(const MatmulProblem& problem, const Target& target);
+  bool operator==(const Request&) const = default;
+};
+
 /// The free choices in an sm90 launch.
 struct Choice {
   int kernel = 0;  ///< An index into `kKernels`.
@@ -46,6 +61,7 @@ MatmulPlan best_plan(const MatmulProblem& problem, const Target& target);
 /// Every plan that the cost model weighs, for tests and tuning. Each gives right results.
 std::vector<MatmulPlan> all_plans(const MatmulProblem& problem, const Target& target);
 
+std::string describe(const KernelShape& shape);
 std::string describe(const MatmulPlan& plan);
 
 }  // namespace octavo::plan

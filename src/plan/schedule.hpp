@@ -40,6 +40,12 @@ struct TileGrid {
             .k_blocks = ceil_div(k, kBlockK)};
   }
 
+  /// The number of tiles, counting those beyond the edge that complete a pair.
+  constexpr int paired_tiles(Multicast multicast) const {
+    return round_up(token_tiles, multicast == Multicast::weights ? 2 : 1) *
+           round_up(channel_tiles, multicast == Multicast::tokens ? 2 : 1);
+  }
+
   OCTAVO_HOST_DEVICE Tile at(int token_tile, int channel_tile) const {
     const int first_token = token_tile * tile_tokens;
     const int tokens_left = m > first_token ? m - first_token : 0;

@@ -1,4 +1,4 @@
-// The warp that brings FP8 codes into the pipeline, by TMA.
+// The thread that brings FP8 codes into the pipeline, by TMA.
 #pragma once
 
 #include <cstddef>
@@ -10,42 +10,75 @@
 
 namespace octavo::gpu::sm90 {
 
+/// This block's part in loading one operand of a tile that is `kRows` tall.
+template <int kRows>
+class TileSource {
+ public:
+  /// A tile beyond the edge, which only completes a pair, loads the last real one again.
+  __device__ TileSource(const Operand& operand, int first_row)
+      : whole_(first_row < operand.whole_below),
+        multicast_(operand.multicast && whole_),
+        own_row_(multicast_ ? static_cast<int>(blockIdx.x % 2) * (kRows / 2) : 0),
+        first_row_(whole_ ? first_row + own_row_ : operand.last_start),
+        bytes_((whole_ ? kRows : operand.last_rows) * kBlockK),
+        map_(whole_ ? &operand.whole : &operand.last),
+        policy_(ptx::cache_policy(operand.read_once)) {}
+
+  __device__ bool multicast() const { return multicast_; }
+
+  /// What arrives in each stage, the peer's half included.
+  __device__ int bytes() const { return bytes_; }
+
+  __device__ void prefetch_map() const { ptx::prefetch_map(map_); }
+  __device__ void prefetch(int block) const { ptx::prefetch_box_to_l2(box(block)); }
+
+  template <bool kMulticast>
+  __device__ void load(std::byte* stage, int block, ptx::Barrier* barrier) const {
+    if constexpr (kMulticast) {
+      ptx::load_box_for_pair(stage + own_row_ * kBlockK, box(block), barrier, policy_);
+    } else {
+      ptx::load_box(stage, box(block), barrier, policy_);
+    }
+  }
+
+ private:
+  __device__ ptx::BoxAt box(int block) const { return {map_, first_row_, block * kBlockK}; }
+
+  bool whole_;
+  bool multicast_;
+  int own_row_;
+  int first_row_;
+  int bytes_;
+  const CUtensorMap* map_;
+  std::uint64_t policy_;
+};
+
 template <class T>
 class CodeProducer {
  public:
   __device__ CodeProducer(const Inputs& inputs, const Seat& seat)
-      : inputs_(inputs),
-        pipeline_(inputs, seat),
-        token_policy_(ptx::cache_policy(inputs.tokens.read_once)),
-        weight_policy_(ptx::cache_policy(inputs.weights.read_once)) {}
+      : inputs_(inputs), pipeline_(inputs, seat) {}
 
   /// Waits for the preceding kernel, and meanwhile draws the first weights into L2. Memory would
   /// otherwise stand idle between the two kernels.
   __device__ void start(const plan::Tile& tile) const {
-    const Operand& weights = inputs_.weights;
-    if (ptx::elect_one()) {
-      ptx::prefetch_map(&inputs_.tokens.codes);
-      ptx::prefetch_map(&weights.codes);
-      const int row = tile.first_channel + first_own_row<T::kChannels>(weights);
-      const int end = min(tile.end_block, tile.first_block + inputs_.prefetch_blocks);
-      for (int block = tile.first_block; block < end; ++block) {
-        ptx::prefetch_box_to_l2({&weights.codes, row, block * kBlockK});
-      }
-    }
+    const Sources sources = sources_of(tile);
+    sources.weights.prefetch_map();
+    sources.tokens.prefetch_map();
+    const int end = min(tile.end_block, tile.first_block + inputs_.prefetch_blocks);
+#pragma unroll 1
+    for (int block = tile.first_block; block < end; ++block) sources.weights.prefetch(block);
     ptx::wait_for_prior_grid();
   }
 
+  /// The choice of copies is made outside the loop, which must keep up with the smallest tiles.
   __device__ void load(const plan::Tile& tile) {
-    for (int block = tile.first_block; block < tile.end_block; ++block, pipeline_.advance()) {
-      pipeline_.wait_until_empty();
-      if (ptx::elect_one()) {
-        load_box<T::kChannels>(inputs_.weights, pipeline_.weights(), tile.first_channel, block,
-                               weight_policy_);
-        load_box<T::kTokens>(inputs_.tokens, pipeline_.tokens(), tile.first_token, block,
-                             token_policy_);
-        ptx::arrive_expecting(pipeline_.full(), T::kStageBytes);
-      }
+    const Sources sources = sources_of(tile);
+    if constexpr (!T::kSwapped) {
+      if (sources.tokens.multicast()) return stream<true, false>(sources, tile);
+      if (sources.weights.multicast()) return stream<false, true>(sources, tile);
     }
+    stream<false, false>(sources, tile);
   }
 
   /// The next kernel is admitted only now, so that its prefetch follows this one's last loads.
@@ -55,28 +88,29 @@ class CodeProducer {
   }
 
  private:
-  /// Where this block's half of a multicast tile begins.
-  template <int kRows>
-  __device__ static int first_own_row(const Operand& operand) {
-    return !T::kSwapped && operand.multicast ? static_cast<int>(blockIdx.x % 2) * (kRows / 2) : 0;
+  struct Sources {
+    TileSource<T::kTokens> tokens;
+    TileSource<T::kChannels> weights;
+  };
+
+  __device__ Sources sources_of(const plan::Tile& tile) const {
+    return {{inputs_.tokens, tile.first_token}, {inputs_.weights, tile.first_channel}};
   }
 
-  template <int kRows>
-  __device__ void load_box(const Operand& operand, std::byte* stage, int first_row, int block,
-                           std::uint64_t policy) const {
-    const int own = first_own_row<kRows>(operand);
-    const ptx::BoxAt box{&operand.codes, first_row + own, block * kBlockK};
-    if (!T::kSwapped && operand.multicast) {
-      ptx::load_box_for_pair(stage + own * kBlockK, box, pipeline_.full(), policy);
-    } else {
-      ptx::load_box(stage, box, pipeline_.full(), policy);
+  template <bool kMulticastTokens, bool kMulticastWeights>
+  __device__ void stream(const Sources& sources, const plan::Tile& tile) {
+    const auto& [tokens, weights] = sources;
+#pragma unroll 1
+    for (int block = tile.first_block; block < tile.end_block; ++block, pipeline_.advance()) {
+      pipeline_.wait_until_empty();
+      weights.template load<kMulticastWeights>(pipeline_.weights(), block, pipeline_.full());
+      tokens.template load<kMulticastTokens>(pipeline_.tokens(), block, pipeline_.full());
+      ptx::arrive_expecting(pipeline_.full(), weights.bytes() + tokens.bytes());
     }
   }
 
   const Inputs& inputs_;
   Pipeline<T> pipeline_;
-  std::uint64_t token_policy_;
-  std::uint64_t weight_policy_;
 };
 
 }  // namespace octavo::gpu::sm90

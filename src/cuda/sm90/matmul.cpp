@@ -14,9 +14,18 @@ constexpr int kPrefetchBytes = 4'000'000;
 
 sm90::Operand make_operand(const ConstQuantized& matrix, int tile_rows, bool multicast,
                            bool read_once) {
-  const Box box{.rows = multicast ? tile_rows / 2 : tile_rows, .cols = plan::kBlockK};
-  return {.codes = make_tensor_map(matrix.codes, box),
+  const int rows = static_cast<int>(matrix.codes.rows);
+  const int last_start = (rows - 1) / tile_rows * tile_rows;
+  const Box whole_box{multicast ? tile_rows / 2 : tile_rows, plan::kBlockK};
+  const Box last_box{rows - last_start, plan::kBlockK};
+  const CUtensorMap last = make_tensor_map(matrix.codes, last_box);
+  const bool needs_both = rows >= tile_rows && whole_box.rows != last_box.rows;
+  return {.whole = needs_both ? make_tensor_map(matrix.codes, whole_box) : last,
+          .last = last,
           .scales = matrix.scales,
+          .whole_below = rows - rows % tile_rows,
+          .last_start = last_start,
+          .last_rows = last_box.rows,
           .multicast = multicast,
           .read_once = read_once};
 }

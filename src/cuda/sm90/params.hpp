@@ -12,9 +12,17 @@
 namespace octavo::gpu::sm90 {
 
 struct Operand {
-  CUtensorMap codes;
+  CUtensorMap whole;  ///< Its box is a tile's rows, or half of them for multicast.
+  /// Its box is just the rows that the last tile has: TMA is slow to fill rows that do not exist.
+  /// The stage keeps stale codes in their place, which reach only results that are never stored.
+  CUtensorMap last;
   ConstMatrix scales;
-  bool multicast;  ///< Each block of a pair loads half the tile for both; the map's box is a half.
+  /// The host works out the edge. ptxas 13.0 fuses a clamp and a comparison with its bound into
+  /// one instruction, and kernels that chose a map that way crashed.
+  int whole_below;
+  int last_start;
+  int last_rows;
+  bool multicast;  ///< Each block of a pair loads half of a whole tile for both.
   bool read_once;
 };
 

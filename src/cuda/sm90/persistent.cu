@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
   if (seat.warp >= T::kConsumerWarps) {
     if constexpr (T::kTradesRegisters) ptx::shrink_registers<plan::kProducerRegisters>();
     if (seat.warp == T::kConsumerWarps) {
+      if (!ptx::elect_one()) return;
       CodeProducer<T> producer(params.inputs, seat);
       produce(params, producer);
       producer.finish();
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
       produce(params, producer);
     }
   } else {
-    if constexpr (T::kTradesRegisters) ptx::grow_registers<T::kConsumerWarps == 12 ? 152 : plan::kConsumerRegisters>();
+    if constexpr (T::kTradesRegisters) ptx::grow_registers<T::kTradedRegisters>();
     consume<T>(params, seat);
   }
 }

@@ -33,6 +33,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
   ptx::publish_barriers(params.schedule.split().value() > 1);
 
   if (seat.warp == T::kConsumerWarps) {
+    if (!ptx::elect_one()) return;
     CodeProducer<T> producer(params.inputs, seat);
     producer.start(tile);
     producer.load(tile);

@@ -37,6 +37,7 @@ struct Tiling {
   static constexpr int kThreads = kShape.threads();
   static constexpr int kMaxResident = kShape.max_resident();
   static constexpr bool kTradesRegisters = kShape.trades_registers();
+  static constexpr int kTradedRegisters = kShape.traded_registers();
 
   static constexpr int kStageBytes = stage_bytes(kShape);
   static constexpr int kSlotFloats = scale_slot_floats(kShape);
