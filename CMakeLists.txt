@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25.2)
 project(octavo VERSION 0.1.0 DESCRIPTION "Low-precision kernels for LLM inference" LANGUAGES CXX)
 
 option(OCTAVO_CUDA "Build the CUDA back ends, if nvcc is found" ON)
-option(OCTAVO_TORCH "Build the PyTorch binding instead of installing the C++ package" OFF)
+option(OCTAVO_TORCH "Build the PyTorch binding" OFF)
 option(OCTAVO_TESTS "Build the C++ tests and the tuning tool" OFF)
 option(OCTAVO_SANITIZE "Build with ASan and UBSan" OFF)
 option(OCTAVO_BARRIER_TIMEOUT "Trap, rather than hang, in a barrier that never completes" OFF)
@@ -47,10 +47,10 @@ else()
   target_sources(octavo PRIVATE src/cuda/absent.cpp)
 endif()
 
+include(Install)
+
 if(OCTAVO_TORCH)
   add_subdirectory(bindings/torch)
-else()
-  include(Install)
 endif()
 
 if(OCTAVO_TESTS)

@@ -59,7 +59,8 @@ std::vector<Shape> read_sweep(std::istream& lines) {
   }
   std::vector<Shape> shapes;
   for (const auto& [sizes, measured] : times) {
-    const auto problem = MatmulProblem::of_shape(sizes[0], sizes[1], sizes[2], {sizes[3], sizes[4]});
+    const auto problem =
+        MatmulProblem::of_shape(sizes[0], sizes[1], sizes[2], {sizes[3], sizes[4]});
     Shape shape{Request::of(problem, kH100), {}};
     for (const MatmulPlan& plan : all_plans(problem, kH100)) {
       if (const auto found = measured.find(describe(plan)); found != measured.end()) {
@@ -163,7 +164,8 @@ int main(int argc, char** argv) try {
     std::cerr << "usage: fit_cost_model SWEEP [ITERATIONS], with a sweep of the current kernels\n";
     return 2;
   }
-  const Calibration fitted = fit(shapes, kH100Calibration, argc > 2 ? std::stoi(arguments[2]) : 50000);
+  const Calibration fitted =
+      fit(shapes, kH100Calibration, argc > 2 ? std::stoi(arguments[2]) : 50000);
   const Score result = score(shapes, fitted);
   std::cerr << shapes.size() << " shapes; chosen over best time: mean "
             << std::exp(result.mean_regret) << ", worst " << std::exp(result.worst_regret) << '\n';

@@ -14,4 +14,4 @@ target_link_libraries(octavo_torch PRIVATE octavo "${torch_dir}/lib/libtorch_cpu
 # The static CUDA runtime must stay hidden from PyTorch's own.
 target_link_options(octavo_torch PRIVATE "LINKER:--exclude-libs,ALL")
 
-install(TARGETS octavo_torch LIBRARY DESTINATION octavo)
+install(TARGETS octavo_torch LIBRARY DESTINATION octavo COMPONENT python EXCLUDE_FROM_ALL)

@@ -52,8 +52,9 @@ std::tuple<Tensor, Tensor> quantize_op(const Tensor& x, std::int64_t block_rows,
       call.empty(shape, ScalarType::Float, column_major ? column_major_strides(shape) : Shape{});
   const Quantized out{call.view({"codes"}, codes, DType::fp8),
                       call.view({"scales"}, scales, DType::fp32), block};
-  const QuantizeOptions options{.scale_format = power_of_two ? ScaleFormat::ue8m0 : ScaleFormat::fp32,
-                                .floor = static_cast<float>(floor)};
+  const QuantizeOptions options{
+      .scale_format = power_of_two ? ScaleFormat::ue8m0 : ScaleFormat::fp32,
+      .floor = static_cast<float>(floor)};
   for_each_piece(out, x.sizes(), [&](const Quantized& piece, std::int64_t first_row) {
     quantize(slice_rows(source, first_row, piece.codes.rows), piece, options, call.context());
   });

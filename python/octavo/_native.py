@@ -1,5 +1,6 @@
 """Loads the compiled operators, and tells PyTorch's tracers what each returns."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,6 @@ linear = ops.linear.default
 linear_out = ops.linear_out.default
 
 
-@torch.library.register_fake("octavo::quantize")
 def _fake_quantize(
     x: Tensor, block_rows: int, block_cols: int, _floor: float, _ue8m0: bool, column_major: bool
 ) -> tuple[Tensor, Tensor]:
@@ -48,22 +48,41 @@ def _fake_quantize(
     return codes, x.new_empty_strided(shape, [*strides, (rows + 3) // 4 * 4], dtype=torch.float32)
 
 
-@torch.library.register_fake("octavo::dequantize")
-def _fake_dequantize(codes: Tensor, *rest: Any) -> Tensor:
-    return codes.new_empty(codes.shape, dtype=rest[-1])
+def _fake_result(names: str, arguments: Sequence[Any], shape: Sequence[int]) -> Tensor | None:
+    """`names` are the tensor arguments'. The last argument is the result's type, or else `out`."""
+    # One meta tensor among real ones brings a call here, and must not yield uninitialised memory.
+    tensors = [each for each in arguments if each is None or isinstance(each, Tensor)]
+    (first_name, first), *others = zip(names.split(), tensors, strict=False)
+    assert first is not None
+    for name, tensor in others:
+        if tensor is not None and tensor.device != first.device:
+            raise ValueError(
+                f"{name}: expected a tensor on {first.device} like {first_name}, "
+                f"got one on {tensor.device}"
+            )
+    result = arguments[-1]
+    return None if isinstance(result, Tensor) else first.new_empty(shape, dtype=result)
 
 
-@torch.library.register_fake("octavo::matmul")
-def _fake_matmul(a: Tensor, _scales: Tensor, _rows: int, _cols: int, *layer: Any) -> Tensor:
-    return _fake_linear(a, *layer)  # type: ignore[no-any-return]
+def _fake_dequantize(*arguments: Any) -> Tensor | None:
+    return _fake_result("x.codes x.scales", arguments, arguments[0].shape)
 
 
-@torch.library.register_fake("octavo::linear")
-def _fake_linear(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=rest[-1])
+def _fake_matmul(*arguments: Any) -> Tensor | None:
+    a, b = arguments[0], arguments[4]
+    names = "a.codes a.scales b.codes b.scales bias out"
+    return _fake_result(names, arguments, (*a.shape[:-1], b.shape[0]))
 
 
-@torch.library.register_fake("octavo::matmul_out")
-@torch.library.register_fake("octavo::linear_out")
-def _fake_out(*_: object) -> None:
-    return None
+def _fake_linear(*arguments: Any) -> Tensor | None:
+    x, weight = arguments[:2]
+    names = "x weight.codes weight.scales bias out"
+    return _fake_result(names, arguments, (*x.shape[:-1], weight.shape[0]))
+
+
+torch.library.register_fake(quantize, _fake_quantize)
+torch.library.register_fake(dequantize, _fake_dequantize)
+torch.library.register_fake(matmul, _fake_matmul)
+torch.library.register_fake(matmul_out, _fake_matmul)
+torch.library.register_fake(linear, _fake_linear)
+torch.library.register_fake(linear_out, _fake_linear)

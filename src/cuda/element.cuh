@@ -41,9 +41,8 @@ __host__ __device__ __forceinline__ auto with_float_type(DType dtype, Body body)
 
 __device__ __forceinline__ float load_float(const ConstMatrix& matrix, std::int64_t row,
                                             std::int64_t col) {
-  return with_float_type(matrix.dtype, [&]<class T>(T) {
-    return static_cast<float>(*element<T>(matrix, row, col));
-  });
+  return with_float_type(
+      matrix.dtype, [&]<class T>(T) { return static_cast<float>(*element<T>(matrix, row, col)); });
 }
 
 __device__ __forceinline__ void store_float(const Matrix& matrix, std::int64_t row,

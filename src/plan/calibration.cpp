@@ -18,28 +18,28 @@ const Calibration kH100Calibration = {
     .reduction_by_rank = 0.2062F,
     .reduction_by_size = 0.01047F,
     .kernels = {{
-        {4.794F, 1.076F, 0.6856F},  // persistent tile=256x128 scales=128x128
-        {2.885F, 0.1287F, 0.5459F},  // persistent tile=192x128 scales=128x128
-        {3.518F, 1.379F, 0.4756F},  // persistent tile=128x192 scales=64x128
-        {3.919F, 0.9576F, 0.4731F},  // persistent tile=128x176 scales=16x128
-        {3.162F, 1.400F, 0.4104F},  // persistent tile=128x160 scales=32x128
-        {3.445F, 0.2667F, 0.3075F},  // persistent tile=128x128 scales=128x128
-        {2.911F, 0.06856F, 0.2890F},  // persistent tile=128x96 scales=32x128
-        {2.550F, 2.672e-07F, 0.2202F},  // persistent tile=128x64 scales=64x128
-        {2.107F, 1.098e-05F, 0.2191F},  // persistent tile=64x128 scales=128x128
-        {2.767F, 0.2728F, 0.1914F},  // persistent tile=64x96 scales=32x128
-        {1.935F, 4.426e-06F, 0.1508F},  // persistent tile=64x64 scales=64x128
-        {1.753F, 4.892F, 0.1432F},  // split_k tile=8x64 scales=64x128
-        {1.995F, 2.956F, 0.1315F},  // split_k tile=16x64 scales=64x128
-        {2.380F, 3.372F, 0.1147F},  // split_k tile=32x64 scales=64x128
-        {2.249F, 4.728F, 0.1159F},  // split_k tile=48x64 scales=64x128
-        {3.301F, 4.323F, 0.1263F},  // split_k tile=64x64 scales=64x128
-        {5.460F, 2.618F, 0.2320F},  // split_k tile=64x128 scales=128x128
-        {3.738F, 1.507e-05F, 0.6660F},  // persistent tile=128x128 scales=1x128
-        {3.775F, 7.778e-06F, 1.016F},  // persistent tile=128x128 scales=1x64
-        {3.318F, 2.218e-06F, 1.883F},  // persistent tile=128x128 scales=1x32
-        {1.511F, 0.0005222F, 0.1351F},  // split_k tile=16x64 scales=1x128
-        {2.669F, 0.0006216F, 0.1804F},  // split_k tile=16x64 scales=1x64
+        {4.794F, 1.076F, 0.6856F},       // persistent tile=256x128 scales=128x128
+        {2.885F, 0.1287F, 0.5459F},      // persistent tile=192x128 scales=128x128
+        {3.518F, 1.379F, 0.4756F},       // persistent tile=128x192 scales=64x128
+        {3.919F, 0.9576F, 0.4731F},      // persistent tile=128x176 scales=16x128
+        {3.162F, 1.400F, 0.4104F},       // persistent tile=128x160 scales=32x128
+        {3.445F, 0.2667F, 0.3075F},      // persistent tile=128x128 scales=128x128
+        {2.911F, 0.06856F, 0.2890F},     // persistent tile=128x96 scales=32x128
+        {2.550F, 2.672e-07F, 0.2202F},   // persistent tile=128x64 scales=64x128
+        {2.107F, 1.098e-05F, 0.2191F},   // persistent tile=64x128 scales=128x128
+        {2.767F, 0.2728F, 0.1914F},      // persistent tile=64x96 scales=32x128
+        {1.935F, 4.426e-06F, 0.1508F},   // persistent tile=64x64 scales=64x128
+        {1.753F, 4.892F, 0.1432F},       // split_k tile=8x64 scales=64x128
+        {1.995F, 2.956F, 0.1315F},       // split_k tile=16x64 scales=64x128
+        {2.380F, 3.372F, 0.1147F},       // split_k tile=32x64 scales=64x128
+        {2.249F, 4.728F, 0.1159F},       // split_k tile=48x64 scales=64x128
+        {3.301F, 4.323F, 0.1263F},       // split_k tile=64x64 scales=64x128
+        {5.460F, 2.618F, 0.2320F},       // split_k tile=64x128 scales=128x128
+        {3.738F, 1.507e-05F, 0.6660F},   // persistent tile=128x128 scales=1x128
+        {3.775F, 7.778e-06F, 1.016F},    // persistent tile=128x128 scales=1x64
+        {3.318F, 2.218e-06F, 1.883F},    // persistent tile=128x128 scales=1x32
+        {1.511F, 0.0005222F, 0.1351F},   // split_k tile=16x64 scales=1x128
+        {2.669F, 0.0006216F, 0.1804F},   // split_k tile=16x64 scales=1x64
         {0.6882F, 9.647e-06F, 0.6103F},  // split_k tile=16x64 scales=1x32
     }},
 };

@@ -52,8 +52,8 @@ float predict_microseconds(const Request& request, const MatmulPlan& plan,
   const float waiting = rounds * stages / real(choice.stages) * calibration.latency;
 
   const float crowding = real(jobs_per_sm) - rounds;
-  const float multiplying =
-      (rounds + crowding * calibration.sharing) * stages * kernel.stage + (rounds - 1) * kernel.tile;
+  const float multiplying = (rounds + crowding * calibration.sharing) * stages * kernel.stage +
+                            (rounds - 1) * kernel.tile;
   // Power limits act on the average over many microseconds.
   constexpr float kThrottleOnset = 30;
   const float slowdown = 1 + multiplying / (multiplying + kThrottleOnset) *

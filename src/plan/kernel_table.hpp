@@ -35,7 +35,9 @@ struct KernelShape {
   constexpr bool swapped() const { return family == Family::split_k; }
   constexpr int rows() const { return swapped() ? channels : tokens; }
   constexpr int cols() const { return swapped() ? tokens : channels; }
-  constexpr int consumers() const { return rows() == 192 ? 3 : rows() > kSlabRows ? 2 : 1; }  ///< Warpgroups.
+  constexpr int consumers() const {
+    return rows() == 192 ? 3 : rows() > kSlabRows ? 2 : 1;
+  }  ///< Warpgroups.
   constexpr int consumer_warps() const { return consumers() * kWarpsPerGroup; }
   constexpr int slabs() const { return rows() / kSlabRows / consumers(); }  ///< For each consumer.
 
@@ -62,7 +64,9 @@ struct KernelShape {
 
   /// Where an even share of the registers is too little for a consumer, the two producer warps are
   /// padded to a warpgroup, which gives most of its own away.
-  constexpr bool trades_registers() const { return registers() * (consumers() + 1) > kRegistersPerLane; }
+  constexpr bool trades_registers() const {
+    return registers() * (consumers() + 1) > kRegistersPerLane;
+  }
 
   constexpr int threads() const {
     return consumers() * kWarpgroupSize + (trades_registers() ? kWarpgroupSize : 2 * kWarpSize);
@@ -85,29 +89,18 @@ constexpr KernelShape fine(Family family, int tokens, int channels, int k_per_sc
 }
 
 inline constexpr std::array kKernels = {
-coarse(Family::persistent, 256, 128),
-coarse(Family::persistent, 192, 128),
-coarse(Family::persistent, 128, 192),
-coarse(Family::persistent, 128, 176),
-coarse(Family::persistent, 128, 160),
-coarse(Family::persistent, 128, 128),
-coarse(Family::persistent, 128, 96),
-coarse(Family::persistent, 128, 64),
-coarse(Family::persistent, 64, 128),
-coarse(Family::persistent, 64, 96),
-coarse(Family::persistent, 64, 64),
-coarse(Family::split_k, 8, 64),
-coarse(Family::split_k, 16, 64),
-coarse(Family::split_k, 32, 64),
-coarse(Family::split_k, 48, 64),
-coarse(Family::split_k, 64, 64),
-coarse(Family::split_k, 64, 128),
-fine(Family::persistent, 128, 128, 128),
-fine(Family::persistent, 128, 128, 64),
-fine(Family::persistent, 128, 128, 32),
-fine(Family::split_k, 16, 64, 128),
-fine(Family::split_k, 16, 64, 64),
-fine(Family::split_k, 16, 64, 32),
+    coarse(Family::persistent, 256, 128),   coarse(Family::persistent, 192, 128),
+    coarse(Family::persistent, 128, 192),   coarse(Family::persistent, 128, 176),
+    coarse(Family::persistent, 128, 160),   coarse(Family::persistent, 128, 128),
+    coarse(Family::persistent, 128, 96),    coarse(Family::persistent, 128, 64),
+    coarse(Family::persistent, 64, 128),    coarse(Family::persistent, 64, 96),
+    coarse(Family::persistent, 64, 64),     coarse(Family::split_k, 8, 64),
+    coarse(Family::split_k, 16, 64),        coarse(Family::split_k, 32, 64),
+    coarse(Family::split_k, 48, 64),        coarse(Family::split_k, 64, 64),
+    coarse(Family::split_k, 64, 128),       fine(Family::persistent, 128, 128, 128),
+    fine(Family::persistent, 128, 128, 64), fine(Family::persistent, 128, 128, 32),
+    fine(Family::split_k, 16, 64, 128),     fine(Family::split_k, 16, 64, 64),
+    fine(Family::split_k, 16, 64, 32),
 };
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

@@ -1,8 +1,8 @@
 #include "plan/matmul_plan.hpp"
 
 #include <algorithm>
-#include <cstdint>
 #include <array>
+#include <cstdint>
 #include <limits>
 #include <optional>
 #include <sstream>
@@ -77,7 +77,8 @@ int persistent_stages(const KernelShape& shape, const TileGrid& grid) {
   return grid.k_blocks < kLongK && frees_panels ? stages - 1 : stages;
 }
 
-/// Leaves room for all of an SM's blocks at once, and for one of the next kernel's beside a lone one.
+/// Leaves room for all of an SM's blocks at once, and for one of the next kernel's beside a lone
+/// one.
 int split_k_stages(const KernelShape& shape, const TileGrid& grid, int split, int blocks_per_sm) {
   constexpr int kShallowest = 3;
   const int steps = ceil_div(grid.k_blocks, split);
@@ -94,7 +95,8 @@ void for_each_persistent(const Request& request, int kernel, const TileGrid& gri
     const bool lone_tile = (multicast == Multicast::weights && grid.token_tiles == 1) ||
                            (multicast == Multicast::tokens && grid.channel_tiles == 1);
     if (lone_tile || request.sms < choice.cluster()) continue;
-    visit(choice, std::min(grid.paired_tiles(multicast), request.sms - request.sms % choice.cluster()));
+    visit(choice,
+          std::min(grid.paired_tiles(multicast), request.sms - request.sms % choice.cluster()));
   }
 }
 
@@ -218,8 +220,7 @@ std::string describe(const MatmulPlan& plan) {
   }
   const Choice& choice = plan.choice;
   constexpr std::array kMulticastNames = {"none", "tokens", "weights"};
-  text << "sm90 " << describe(choice.shape())
-       << " split=" << choice.split
+  text << "sm90 " << describe(choice.shape()) << " split=" << choice.split
        << " multicast=" << kMulticastNames.at(static_cast<int>(choice.multicast))
        << " stages=" << choice.stages << " blocks=" << plan.blocks
        << " shared=" << choice.layout().bytes << " workspace=0";

@@ -60,9 +60,8 @@ __device__ __forceinline__ void publish_barriers(bool clustered) {
 /// True in one lane of a converged warp, always the same one.
 __device__ __forceinline__ bool elect_one() {
   std::uint32_t elected;
-  asm volatile(
-      "{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
-      : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected != 0;
 }
 

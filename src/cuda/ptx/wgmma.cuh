@@ -95,16 +95,18 @@ __device__ __forceinline__ void grow_registers() {
 
 // Starts `d[64, n] = rows[64, 32] * cols[n, 32]^T`, plus `d` if `add`. The inputs are listed as
 // outputs so that they come first, and have the same numbers at every width.
-#define OCTAVO_WGMMA_FP8(n)                                                                \
-  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], WgmmaOperand rows,        \
-                                            WgmmaOperand cols, bool add) {                 \
-    std::uint64_t a = rows.descriptor();                                                   \
-    std::uint64_t b = cols.descriptor();                                                   \
-    int keep = add ? 1 : 0;                                                                \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; "                                  \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 "               \
-                 "{" OCTAVO_NAMES_##n "}, %0, %1, p, 1, 1; }"                              \
-                 : "+l"(a), "+l"(b), "+r"(keep), OCTAVO_SUMS_##n);                         \
+#define OCTAVO_WGMMA_FP8(n)                                                         \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], WgmmaOperand rows, \
+                                            WgmmaOperand cols, bool add) {          \
+    std::uint64_t a = rows.descriptor();                                            \
+    std::uint64_t b = cols.descriptor();                                            \
+    int keep = add ? 1 : 0;                                                         \
+    asm volatile(                                                                   \
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; "                                    \
+        "wgmma.mma_async.sync.aligned.m64n" #n                                      \
+        "k32.f32.e4m3.e4m3 "                                                        \
+        "{" OCTAVO_NAMES_##n "}, %0, %1, p, 1, 1; }"                                \
+        : "+l"(a), "+l"(b), "+r"(keep), OCTAVO_SUMS_##n);                           \
   }
 
 OCTAVO_WGMMA_FP8(8)

@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(32 * kWarps)
   for (std::int64_t segment = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
        segment < segments; segment += std::int64_t{gridDim.x} * kWarps) {
     const int row = static_cast<int>(segment / params.segments_per_row);
-    const int first = static_cast<int>(segment % params.segments_per_row * kSegmentCols +
-                                       threadIdx.x % 32);
+    const int first =
+        static_cast<int>(segment % params.segments_per_row * kSegmentCols + threadIdx.x % 32);
     const int last = static_cast<int>(params.out.cols) - 1;
     // All loads come before any store, which the compiler must otherwise assume aliases them.
     float values[kValuesPerLane];

@@ -62,8 +62,8 @@ void launch_quantizer(const ConstMatrix& x, const Quantized& out, const Quantize
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options,
               const Context& context) {
   const DeviceScope device(context.device_index);
-  with_float_type(x.dtype,
-                  [&]<class T>(T) { launch_quantizer<T>(x, out, options, device, context.stream); });
+  with_float_type(
+      x.dtype, [&]<class T>(T) { launch_quantizer<T>(x, out, options, device, context.stream); });
 }
 
 }  // namespace octavo::gpu

@@ -27,8 +27,8 @@ class StepScales {
   /// The factor for sum `i`. Once unrolled, sums that share a product share its multiplication.
   __device__ float of(int i) const {
     const int fragment = i / 4;
-    const int col = kColsPerScale == 1 ? fragment * 2 + i % 2
-                                       : fragment * kFragmentCols / kColsPerScale;
+    const int col =
+        kColsPerScale == 1 ? fragment * 2 + i % 2 : fragment * kFragmentCols / kColsPerScale;
     return row_[i / 2 % 2] * col_[col / kLoadWidth].values[col % kLoadWidth];
   }
 
@@ -81,15 +81,15 @@ __device__ __forceinline__ void multiply_in_turns(Pipeline<T>& pipeline, int sta
 #pragma unroll
     for (int slab = 0; slab < T::kSlabs; ++slab) {
 #pragma unroll
-    for (int step = 0; step < T::kStepsPerStage; ++step) {
-      const bool last = slab == T::kSlabs - 1 && step == T::kStepsPerStage - 1;
-      start_step(stage, seat, slab, step, partial);
-      const StepScales<T> scales(stage.scales(step), seat, slab);
-      if (last) pipeline.advance();
-      ptx::wgmma_wait<0>(partial);
-      if (last) stage.release();
-      add_scaled(partial, scales, sums[slab]);
-    }
+      for (int step = 0; step < T::kStepsPerStage; ++step) {
+        const bool last = slab == T::kSlabs - 1 && step == T::kStepsPerStage - 1;
+        start_step(stage, seat, slab, step, partial);
+        const StepScales<T> scales(stage.scales(step), seat, slab);
+        if (last) pipeline.advance();
+        ptx::wgmma_wait<0>(partial);
+        if (last) stage.release();
+        add_scaled(partial, scales, sums[slab]);
+      }
     }
   }
 }

@@ -40,14 +40,15 @@ sm90::Inputs make_inputs(const MatmulProblem& problem, const plan::Choice& choic
   ConstQuantized a = problem.a;
   if (a.scales.rows == 1) a.scales.row_stride = 0;  // One block holds every token.
   const int rows_per_block = shape.channels / (pair_shares_weights ? 2 : 1);
-  return {.tokens = make_operand(a, shape.tokens, pair_shares_tokens, false),
-          .weights = make_operand(problem.b, shape.channels, pair_shares_weights, weights_read_once),
-          .channels = problem.n(),
-          .channels_per_block = Divisor(static_cast<int>(problem.b.block.rows)),
-          .steps_per_scale = Divisor(ceil_div(block_cols, shape.k_per_scale)),
-          .layout = choice.layout(),
-          .sharers = pair_shares_tokens || pair_shares_weights ? 2 : 1,
-          .prefetch_blocks = std::max(1, kPrefetchBytes / plan::kBlockK / rows_per_block / blocks)};
+  return {
+      .tokens = make_operand(a, shape.tokens, pair_shares_tokens, false),
+      .weights = make_operand(problem.b, shape.channels, pair_shares_weights, weights_read_once),
+      .channels = problem.n(),
+      .channels_per_block = Divisor(static_cast<int>(problem.b.block.rows)),
+      .steps_per_scale = Divisor(ceil_div(block_cols, shape.k_per_scale)),
+      .layout = choice.layout(),
+      .sharers = pair_shares_tokens || pair_shares_weights ? 2 : 1,
+      .prefetch_blocks = std::max(1, kPrefetchBytes / plan::kBlockK / rows_per_block / blocks)};
 }
 
 /// TMA wants 16-byte rows. The width is held to that too, so no row ends inside a 16-byte write.

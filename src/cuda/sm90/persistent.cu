@@ -1,8 +1,8 @@
 // The kernel for many rows: one block an SM, each working through its share of the tiles.
+#include "cuda/sm90/code_producer.cuh"
 #include "cuda/sm90/mainloop.cuh"
 #include "cuda/sm90/panel_epilogue.cuh"
 #include "cuda/sm90/scale_producer.cuh"
-#include "cuda/sm90/code_producer.cuh"
 
 namespace octavo::gpu::sm90 {
 namespace {
@@ -60,9 +60,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
 
 void launch_kernel(int kernel, const PersistentParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
-  with_tiling<plan::Family::persistent>(kernel, [&]<class T>(T) {
-    launch<persistent_matmul<T>>(params, shape, device, stream);
-  });
+  with_tiling<plan::Family::persistent>(
+      kernel, [&]<class T>(T) { launch<persistent_matmul<T>>(params, shape, device, stream); });
 }
 
 }  // namespace octavo::gpu::sm90

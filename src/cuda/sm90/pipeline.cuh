@@ -27,7 +27,9 @@ class Pipeline {
         end_slot_(first_stage_ + layout_.barriers_offset),
         first_barriers_(end_slot_),
         end_barriers_(first_barriers_ + layout_.stages * kBarrierPairBytes),
-        to_sharer_(sharers_ == 2 ? ptx::peer_address(seat.shared_at(0), seat.lane % 2) - first_stage_ : 0) {}
+        to_sharer_(sharers_ == 2
+                       ? ptx::peer_address(seat.shared_at(0), seat.lane % 2) - first_stage_
+                       : 0) {}
 
   /// One thread calls this, before `ptx::publish_barriers`.
   __device__ void init_barriers() const {

@@ -2,9 +2,9 @@
 // wgmma's 64-row side and tokens its narrow side, and a cluster shares each tile's K range so that
 // every SM has something to read.
 #include "cuda/sm90/cluster_epilogue.cuh"
+#include "cuda/sm90/code_producer.cuh"
 #include "cuda/sm90/mainloop.cuh"
 #include "cuda/sm90/scale_producer.cuh"
-#include "cuda/sm90/code_producer.cuh"
 
 namespace octavo::gpu::sm90 {
 namespace {

@@ -1,0 +1,88 @@
+"""Check and time Octavo beside the peers that are installed."""
+
+import argparse
+import importlib.util
+import json
+from datetime import date
+from pathlib import Path
+
+import torch
+from rich.progress import track
+
+import octavo
+from octavo._bench import contenders, report
+from octavo._bench.cases import RECORDED_DEVICE, SETS, Case, load_cases
+from octavo._bench.measure import Result, measure, measure_host_times
+from octavo._cli import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    cases = parser.add_mutually_exclusive_group()
+    cases.add_argument("--sets", nargs="+", choices=SETS, default=SETS, help="default: all")
+    cases.add_argument(
+        "--shape",
+        type=common.positive,
+        nargs=3,
+        action="append",
+        metavar=("M", "N", "K"),
+        help="time this matmul instead; may be repeated",
+    )
+    parser.add_argument(
+        "--peers", nargs="*", choices=contenders.MODULES, help="default: all that are installed"
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("octavo-bench"),
+        metavar="FOLDER",
+        help="where to write results.json and results.png (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    device = common.best_device()
+    if args.shape:
+        cases = [Case("custom", *shape) for shape in args.shape]
+    elif device.type == "cuda":
+        cases = [case for case in load_cases() if case.set in args.sets]
+    else:
+        raise RuntimeError("the benchmark's sets need a GPU; on a CPU, give a small --shape M N K")
+    peers = _choose_peers(args.peers, device)
+    args.output.mkdir(parents=True, exist_ok=True)
+
+    output = common.console()
+    output.print(f"{common.describe(device)}; peers: {', '.join(peers) or 'none'}")
+    torch.manual_seed(0)
+    use_recorded = common.device_name(device) == RECORDED_DEVICE
+    results: list[Result] = []
+    for case in track(cases, "Timing", transient=True, disable=not output.is_terminal):
+        results.append(measure(case, peers, device, use_recorded))
+        if not output.is_terminal:
+            print(f"[{len(results)}/{len(cases)}] {case.set} {case.label}", flush=True)
+    host_times = measure_host_times(device) if device.type == "cuda" else {}
+
+    record = {
+        "date": date.today().isoformat(),
+        "device": common.device_name(device),
+        "octavo": octavo.__version__,
+        "torch": torch.__version__,
+        "host_us": host_times,
+        **report.as_record(results),
+    }
+    (args.output / "results.json").write_text(json.dumps(record, indent=1) + "\n")
+    report.show(results, host_times, output)
+    if importlib.util.find_spec("matplotlib"):
+        from octavo._bench.plot import plot
+
+        plot(results, common.device_name(device), args.output / "results.png")
+    else:
+        output.print("For a plot, install matplotlib.")
+    output.print(f"Results are in {args.output}")
+
+
+def _choose_peers(wanted: list[str] | None, device: torch.device) -> list[str]:
+    available = contenders.installed_peers() if device.type == "cuda" else []
+    for peer in wanted or []:
+        if peer not in available:
+            raise RuntimeError(f"--peers: {peer} needs a GPU and {contenders.MODULES[peer]}")
+    return available if wanted is None else wanted

@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_executable(octavo_tests api_test.cpp numeric_test.cpp plan_test.cpp validate_test.cpp)
+target_include_directories(octavo_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(octavo_tests PRIVATE octavo GTest::gtest_main GTest::gmock)
+if(OCTAVO_HAS_CUDA)
+  target_compile_definitions(octavo_tests PRIVATE OCTAVO_TEST_CUDA)
+  target_link_libraries(octavo_tests PRIVATE CUDA::cudart_static)
+endif()
+gtest_discover_tests(octavo_tests)
+
+# The example is built as a user would build it: against an installed package.
+if(NOT OCTAVO_SANITIZE)
+  set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
+  add_test(NAME Package.Installs
+    COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
+  add_test(NAME Package.BuildsAndRunsTheExample
+    COMMAND "${CMAKE_CTEST_COMMAND}"
+      --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" "${CMAKE_CURRENT_BINARY_DIR}/example"
+      --build-generator "${CMAKE_GENERATOR}"
+      --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
+      --build-options "-DCMAKE_PREFIX_PATH=${prefix}"
+      --test-command linear)
+  set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP package)
+  set_tests_properties(Package.BuildsAndRunsTheExample PROPERTIES FIXTURES_REQUIRED package)
+endif()

@@ -1,0 +1,162 @@
+// Walks every block of every plan, as the GPU would.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "plan/cost_model.hpp"
+#include "plan/matmul_plan.hpp"
+
+namespace octavo::plan {
+namespace {
+
+constexpr std::array<Block, 6> kBlocks = {
+    {{128, 128}, {1, 128}, {64, 64}, {32, 32}, {32, 128}, {256, 512}}};
+
+/// Calls `visit(problem, target)` on a seeded sample of problems that sm90 can run.
+template <class Visit>
+void for_each_problem(Visit visit) {
+  std::mt19937 random(3);
+  const auto up_to = [&](int bits) {
+    return 1 + static_cast<int>(random() % (2U << random() % bits));
+  };
+  for (int trial = 0; trial < 300; ++trial) {
+    MatmulProblem problem = MatmulProblem::of_shape(up_to(13), up_to(11), 16LL * up_to(10),
+                                                    kBlocks.at(trial % kBlocks.size()));
+    problem.batch_invariant = random() % 4 == 0;
+    problem.max_sms = random() % 3 == 0 ? up_to(7) : 0;
+    SCOPED_TRACE(testing::Message() << problem.m() << " x " << problem.n() << " x " << problem.k());
+    visit(problem, Target{Backend::sm90, trial % 2 == 0 ? 132 : 1 + up_to(7)});
+  }
+}
+
+using Tiles = std::vector<Tile>;
+
+std::vector<Tiles> tiles_of_each_block(const TileGrid& grid, const MatmulPlan& plan) {
+  std::vector<Tiles> blocks(plan.blocks);
+  for (int block = 0; block < plan.blocks; ++block) {
+    if (plan.choice.shape().family == Family::split_k) {
+      blocks[block] = {SplitKSchedule(grid, plan.choice.split).tile(block)};
+    } else {
+      PersistentSchedule(grid, plan.choice.multicast)
+          .for_each_tile(block, plan.blocks,
+                         [&](const Tile& tile) { blocks[block].push_back(tile); });
+    }
+  }
+  return blocks;
+}
+
+void check_coverage(const TileGrid& grid, int n, const std::vector<Tiles>& blocks) {
+  // Blocks of a split come in rank order, so each tile's K ranges must follow on from each other.
+  std::vector<int> reached(static_cast<std::size_t>(grid.token_tiles) * grid.channel_tiles);
+  for (const Tiles& tiles : blocks) {
+    ASSERT_FALSE(tiles.empty());
+    for (const Tile& tile : tiles) {
+      ASSERT_LT(tile.first_block, tile.end_block);
+      ASSERT_EQ(tile.tokens, std::clamp(grid.m - tile.first_token, 0, grid.tile_tokens));
+      if (tile.tokens == 0 || tile.first_channel >= n) continue;
+      int& k = reached.at(tile.first_token / grid.tile_tokens * grid.channel_tiles +
+                          tile.first_channel / grid.tile_channels);
+      ASSERT_EQ(tile.first_block, k);
+      k = tile.end_block;
+    }
+  }
+  ASSERT_THAT(reached, testing::Each(grid.k_blocks));
+}
+
+/// Peers that took different steps, or disagreed about what they share, would hang.
+void check_clusters(const Choice& choice, const std::vector<Tiles>& blocks) {
+  ASSERT_EQ(blocks.size() % choice.cluster(), 0U);
+  for (std::size_t block = 0; block < blocks.size(); ++block) {
+    const Tiles& tiles = blocks[block];
+    const Tiles& leader = blocks[block - block % choice.cluster()];
+    ASSERT_EQ(tiles.size(), leader.size());
+    for (std::size_t i = 0; i < tiles.size(); ++i) {
+      ASSERT_TRUE(choice.multicast == Multicast::weights ||
+                  tiles[i].first_token == leader[i].first_token);
+      ASSERT_TRUE(choice.multicast == Multicast::tokens ||
+                  tiles[i].first_channel == leader[i].first_channel);
+    }
+  }
+}
+
+TEST(Schedule, VisitsEachTileAndEachBlockOfKOnce) {
+  for_each_problem([](const MatmulProblem& problem, const Target& target) {
+    for (const MatmulPlan& plan : all_plans(problem, target)) {
+      SCOPED_TRACE(describe(plan));
+      const auto grid = TileGrid::of(plan.choice.shape(), problem.m(), problem.n(), problem.k());
+      const std::vector<Tiles> blocks = tiles_of_each_block(grid, plan);
+      check_coverage(grid, problem.n(), blocks);
+      check_clusters(plan.choice, blocks);
+    }
+  });
+}
+
+TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
+  std::set<int> kernels;
+  for_each_problem([&](const MatmulProblem& problem, const Target& target) {
+    const Request request = Request::of(problem, target);
+    const std::vector<MatmulPlan> plans = all_plans(problem, target);
+    ASSERT_FALSE(plans.empty());
+    for (const MatmulPlan& plan : plans) {
+      SCOPED_TRACE(describe(plan));
+      ASSERT_EQ(plan.backend, Backend::sm90);
+      const SharedLayout layout = plan.choice.layout();
+      kernels.insert(plan.choice.kernel);
+      EXPECT_LE(layout.bytes, kMaxSharedBytes);
+      EXPECT_GE(layout.stages, 2);
+      EXPECT_EQ(layout.epilogue_offset % 1024, 0);
+      EXPECT_EQ(layout.scales_offset % 16, 0);
+      EXPECT_EQ(layout.barriers_offset % 8, 0);
+      EXPECT_TRUE(!request.capped || (plan.blocks <= problem.max_sms && !plan.overlaps));
+      EXPECT_TRUE(!problem.batch_invariant || plan.choice.split == 1);
+      EXPECT_EQ(plan.choice.shape().k_per_scale, plans.front().choice.shape().k_per_scale);
+      EXPECT_TRUE(std::isnormal(predict_microseconds(request, plan)));
+    }
+  });
+  EXPECT_EQ(std::ssize(kernels), kKernelCount);
+}
+
+TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {
+  for_each_problem([](const MatmulProblem& problem, const Target& target) {
+    const auto cost = [&](const MatmulPlan& plan) {
+      return predict_microseconds(Request::of(problem, target), plan);
+    };
+    const std::string cheapest = describe(std::ranges::min(all_plans(problem, target), {}, cost));
+    EXPECT_EQ(describe(best_plan(problem, target)), cheapest);
+    EXPECT_EQ(describe(best_plan(problem, target)), cheapest);
+  });
+}
+
+TEST(Planner, HasACalibrationForEveryKernel) {
+  for (const Calibration::Kernel& kernel : kH100Calibration.kernels) EXPECT_GT(kernel.stage, 0);
+}
+
+TEST(Planner, SaysWhyItTakesTheSlowPath) {
+  const auto plan_of = [](const MatmulProblem& problem) {
+    return describe(best_plan(problem, kH100));
+  };
+  using testing::HasSubstr;
+  EXPECT_THAT(plan_of(MatmulProblem::of_shape(4, 64, 300)), HasSubstr("rows of a"));
+  EXPECT_THAT(plan_of(MatmulProblem::of_shape(4, 64, 256, {8, 8})), HasSubstr("multiple of 32"));
+  EXPECT_THAT(plan_of(MatmulProblem::of_shape(kMaxExtent, kMaxExtent, 16)), HasSubstr("too large"));
+}
+
+TEST(Planner, HandlesTheLargestExtents) {
+  constexpr std::int64_t kHuge = kMaxExtent - 2047;
+  for (const auto& problem :
+       {MatmulProblem::of_shape(kHuge, 1, 16), MatmulProblem::of_shape(1, kHuge, 16),
+        MatmulProblem::of_shape(1, 1, kHuge)}) {
+    const MatmulPlan plan = best_plan(problem, kH100);
+    EXPECT_EQ(plan.backend, Backend::sm90);
+    EXPECT_GT(plan.blocks, 0);
+  }
+}
+
+}  // namespace
+}  // namespace octavo::plan

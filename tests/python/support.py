@@ -1,0 +1,113 @@
+"""Operands, and the definitions of the operations in plain PyTorch."""
+
+import math
+
+import torch
+
+from octavo import QuantizedTensor
+
+FP8 = torch.float8_e4m3fn
+FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def scales_shape(rows, cols, block):
+    return math.ceil(rows / block[0]), math.ceil(cols / block[1])
+
+
+def spread(scales, block, shape):
+    """One scale for each element."""
+    rows = torch.arange(shape[-2], device=scales.device) // block[0]
+    cols = torch.arange(shape[-1], device=scales.device) // block[1]
+    return scales[..., rows, :][..., cols]
+
+
+def expected_quantization(x, block, *, floor=1e-4, ue8m0=False):
+    x = x.float()
+    rows, cols = scales_shape(*x.shape[-2:], block)
+    padding = (0, cols * block[1] - x.shape[-1], 0, rows * block[0] - x.shape[-2])
+    blocks = torch.nn.functional.pad(x.abs(), padding)
+    blocks = blocks.unflatten(-1, (cols, block[1])).unflatten(-3, (rows, block[0]))
+    scales = blocks.amax((-3, -1)).clamp_min(floor) * torch.tensor(1 / 448, device=x.device)
+    if ue8m0:
+        fraction, exponent = torch.frexp(scales.cpu().double())
+        rounded = torch.exp2(exponent.double() - (fraction == 0.5).double())
+        scales = rounded.float().to(x.device)
+    codes = (x / spread(scales, block, x.shape)).clamp(-448, 448).to(FP8)
+    return QuantizedTensor(codes, scales, block)
+
+
+def assert_same_bits(got, want):
+    if isinstance(got, QuantizedTensor):
+        assert_same_bits(got.scales, want.scales)
+        assert_same_bits(got.codes, want.codes)
+        return
+    assert got.dtype == want.dtype
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[got.element_size()]
+    torch.testing.assert_close(got.view(bits), want.view(bits).to(got.device), rtol=0, atol=0)
+
+
+def values(x):
+    return x.codes.double() * spread(x.scales.double(), x.block, x.shape)
+
+
+def product(a, b, bias=None):
+    result = values(a) @ values(b).T
+    return result if bias is None else result + bias.double()
+
+
+def assert_exact(got, a, b, bias=None):
+    torch.testing.assert_close(got, product(a, b, bias).float().to(got.dtype), rtol=0, atol=0)
+
+
+def integers(rows, cols, block, device):
+    """Small integers with power-of-two scales: every back end must multiply these exactly."""
+    codes = torch.randint(-7, 8, (rows, cols), device=device).float().to(FP8)
+    exponents = torch.randint(-1, 2, scales_shape(rows, cols, block), device=device)
+    return QuantizedTensor(codes, torch.exp2(exponents.float()), block)
+
+
+def normals(rows, cols, block, device):
+    codes = (torch.randn(rows, cols, device=device) * 160).clamp(-448, 448).to(FP8)
+    scales = (torch.rand(scales_shape(rows, cols, block), device=device) + 0.5) / 448
+    return QuantizedTensor(codes, scales, block)
+
+
+def operands(m, n, k, device, block=(128, 128), make=integers):
+    return make(m, k, (1, block[1]), device), make(n, k, block, device)
+
+
+def integer_bias(n, device, dtype=torch.bfloat16):
+    return torch.randint(-50, 50, (n,), device=device).to(dtype)
+
+
+def rows_of(x, rows):
+    return QuantizedTensor(x.codes[rows], x.scales[rows], x.block)
+
+
+def embed(tensor, *, offset=0, gap=0, step=1):
+    """The same values, as a view into a larger buffer that is otherwise full of NaN."""
+    rows, cols = tensor.shape
+    pitch = cols * step + gap
+    size = tensor.element_size() * (2 * offset + rows * pitch + 1)
+    buffer = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
+    return buffer.as_strided(tensor.shape, (pitch, step), offset).copy_(tensor)
+
+
+def transposed(tensor):
+    return tensor.mT.contiguous().mT
+
+
+class GuardedOutput:
+    """An output full of NaN, with more NaN before it, after it and in its gaps."""
+
+    def __init__(self, m, n, dtype, device, *, offset=64, gap=0, step=1):
+        blank = torch.full((m, n), math.nan, dtype=dtype, device=device)
+        self.view = embed(blank, offset=offset, gap=gap, step=step)
+
+    def assert_surroundings_untouched(self):
+        storage = torch.empty(0, dtype=self.view.dtype, device=self.view.device)
+        storage = storage.set_(self.view.untyped_storage()).clone()
+        storage.as_strided(self.view.shape, self.view.stride(), self.view.storage_offset()).fill_(
+            math.nan
+        )
+        assert storage.isnan().all()

@@ -1,0 +1,103 @@
+import json
+import re
+import runpy
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import octavo
+from octavo._bench import contenders
+from octavo._bench.cases import SETS, Case, load_cases
+from octavo._bench.measure import Result, measure
+from octavo._bench.report import summary
+from octavo._cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+def errors_in(text):
+    return [float(error) for error in re.findall(r"([\d.]+)%", text)]
+
+
+def test_the_version_is_the_same_everywhere():
+    assert metadata.version("octavo") == octavo.__version__
+    assert f"octavo VERSION {octavo.__version__} " in (ROOT / "CMakeLists.txt").read_text()
+
+
+def test_info_shows_a_plan(capsys):
+    assert main(["info", "--shape", "4", "4096", "7168"]) == 0
+    assert re.search(r"plan on .*: sm[89]0 ", capsys.readouterr().out)
+
+
+def test_demo_shows_the_error(capsys):
+    assert main(["demo", "--tokens", "2"]) == 0
+    [error] = errors_in(capsys.readouterr().out)
+    assert 3 < error < 4.5
+
+
+def test_demo_runs_a_checkpoints_matrices(tmp_path, capsys):
+    tensors = {
+        "up": torch.randn(200, 128).half(),
+        "odd": torch.randn(30, 50),
+        "bias": torch.ones(9),
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert main(["demo", "--weights", str(tmp_path / "model.safetensors")]) == 0
+    text = capsys.readouterr().out
+    assert "16 x 200 x 128" in text
+    assert [2 < error < 5 for error in errors_in(text)] == [True, True]
+
+
+def test_demo_names_the_file_it_cannot_use(tmp_path, capsys):
+    save_file({"bias": torch.ones(99)}, tmp_path / "vectors")
+    (tmp_path / "cut").write_bytes((tmp_path / "vectors").read_bytes()[:-8])
+    for name, reason in {"absent": "there is none", "cut": "whole", "vectors": "no unq"}.items():
+        assert main(["demo", "--weights", str(tmp_path / name)]) == 1
+        assert re.match(f"octavo: {tmp_path / name}: .*{reason}", capsys.readouterr().err)
+
+
+def test_bench_writes_json_and_a_plot(tmp_path):
+    assert main(["bench", "--shape", "4", "256", "512", "--peers", "--output", str(tmp_path)]) == 0
+    [case] = json.loads((tmp_path / "results.json").read_text())["cases"]
+    assert (case["m"], case["n"], case["k"]) == (4, 256, 512)
+    assert case["octavo_us"] > case["limit_us"] > 0
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_never_times_a_wrong_result(monkeypatch):
+    def wrong(a, b):
+        return lambda: octavo.matmul(a, b) * 1.01
+
+    case, cpu = Case("custom", 4, 128, 128), torch.device("cpu")
+    right = contenders.matmuls([])
+    monkeypatch.setattr(contenders, "matmuls", lambda _: right | {"peer": wrong})
+    result = measure(case, [], cpu, use_recorded=False)
+    assert (result.live_us, list(result.failures)) == ({}, ["peer"])
+    monkeypatch.setattr(contenders, "matmuls", lambda _: {"octavo": wrong})
+    with pytest.raises(RuntimeError, match="4x128x128: a row is off by"):
+        measure(case, [], cpu, use_recorded=False)
+
+
+def test_bench_prefers_a_live_time_to_a_recorded_one():
+    case = Case("custom", 1, 1, 1)
+    results = [
+        Result(case, octavo_us=1, live_us={"x": 8}, recorded_us={"x": 1, "y": 9}),
+        Result(case, octavo_us=1, live_us={"x": 8}, recorded_us={"y": 2}),
+    ]
+    figures = summary(results)
+    assert (figures["speedup"], figures["worst"]) == pytest.approx((4, 2))
+
+
+def test_bench_limits():
+    assert {case.set for case in load_cases()} == set(SETS)
+    limits = [Case("", *shape).limit_us for shape in [(4096, 0, 7168), (64, 4096, 7168)]]
+    assert limits == pytest.approx([28.43, 9.70], abs=0.01)
+    assert Case("", 4096, 4096, 7168).limit_us == pytest.approx(160.35, abs=0.01)
+
+
+def test_the_python_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "linear.py"))
+    assert 0.03 < float(capsys.readouterr().out.split()[-1]) < 0.045

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from octavo import compat
+from support import FLOATS, assert_exact, assert_same_bits, expected_quantization, operands
+
+
+@pytest.mark.parametrize("scale_fmt", [None, "ue8m0"])
+def test_act_quant_returns_codes_then_scales(device, scale_fmt):
+    x = torch.randn(2, 9, 448, device=device).bfloat16()
+    want = expected_quantization(x.cpu(), (1, 64), ue8m0=scale_fmt is not None)
+    codes, scales = compat.act_quant_triton(x, block_size=64, scale_fmt=scale_fmt)
+    assert_same_bits(codes, want.codes)
+    assert_same_bits(scales, want.scales)
+
+
+def test_act_quant_lists_the_formats(device):
+    with pytest.raises(ValueError, match="scale_fmt: expected None or 'ue8m0', got 'float32'"):
+        compat.act_quant(torch.ones(1, 128, device=device), scale_fmt="float32")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_row_quantizer_returns_scales_then_codes(device, dtype):
+    x = torch.randn(2, 33, 2, 200, device=device).to(dtype)
+    want = expected_quantization(x.cpu(), (1, 200))
+    kernel = compat.FP8QuantKernel(*x.shape, dtype, config={"block_m": 32}, tune=True)
+    for scales, codes in (kernel(x), kernel.forward(x)):
+        assert_same_bits(scales, want.scales[..., 0])
+        assert_same_bits(codes, want.codes)
+
+
+def test_the_row_quantizer_checks_its_input():
+    kernel = compat.FP8QuantKernel(1, 7, 1, 64, torch.float16)
+    with pytest.raises(ValueError, match=r"x: expected torch.float16 \[1, 7, 1, 64\]"):
+        kernel(torch.ones(1, 7, 1, 32, dtype=torch.float16))
+
+
+def test_the_row_quantizer_takes_empty_rows(device):
+    kernel = compat.FP8QuantKernel(1, 2, 3, 0, torch.float32)
+    scales, codes = kernel(torch.empty(1, 2, 3, 0, device=device))
+    assert (scales.shape, codes.shape) == ((1, 2, 3), (1, 2, 3, 0))
+
+
+@pytest.mark.parametrize("block", [[128, 128], [64, 128], [128, 64]])
+def test_block_matmul(device, block):
+    a, b = operands(17, 200, 384, device, tuple(block))
+    tensors = (a.codes, b.codes, a.scales, b.scales)
+    assert compat.w8a8_block_fp8_matmul(*tensors, block).dtype == torch.bfloat16
+    assert_exact(compat.w8a8_block_fp8_matmul(*tensors, block, output_dtype=torch.float32), a, b)

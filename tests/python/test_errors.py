@@ -1,0 +1,131 @@
+"""Bad input gets an error that names the argument, and nothing is written."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import octavo
+from support import FP8, integers, operands
+
+MATMUL_FAULTS = {
+    r"a\.scales: expected shape \[4, 2\], got \[4, 1\]": lambda c: {
+        "a": replace(c["a"], scales=c["a"].scales[:, :1])
+    },
+    r"b\.scales: expected shape \[1, 2\], got \[2, 1\]": lambda c: {
+        "b": replace(c["b"], scales=c["b"].scales.T)
+    },
+    r"b\.scales: expected fp32, got BFloat16": lambda c: {
+        "b": replace(c["b"], scales=c["b"].scales.bfloat16())
+    },
+    r"a\.codes: expected float8_e4m3fn, got Float8_e5m2": lambda c: {
+        "a": replace(c["a"], codes=c["a"].codes.view(torch.float8_e5m2))
+    },
+    r"b: expected shape \[N, 256\] to match the activations, got \[64, 200\]": lambda c: {
+        "b": replace(c["b"], codes=c["b"].codes[:, :200])
+    },
+    r"b: expected 2 axes, got shape \[1, 64, 256\]": lambda c: {
+        "b": replace(c["b"], codes=c["b"].codes[None], scales=c["b"].scales[None])
+    },
+    r"a\.block: expected a width of 128 like b's, got 64": lambda c: {
+        "a": integers(4, 256, (1, 64), c["a"].device)
+    },
+    r"bias: expected shape \[64\], got \[1, 64\]": lambda c: {"bias": c["out"][:1].clone()},
+    r"bias: expected bf16, fp16 or fp32, got Double": lambda c: {"bias": c["out"][0].double()},
+    r"out: expected shape \[4, 64\], got \[4, 63\]": lambda c: {"out": c["out"][:, :63]},
+    r"out: expected bf16, fp16 or fp32, got Int": lambda c: {"out": c["out"].view(torch.int32)},
+    r"out: expected torch.float16 as out_dtype asks": lambda c: {"out_dtype": torch.float16},
+    r"out_dtype: expected bf16, fp16 or fp32, got Char": lambda c: {
+        "out": None,
+        "out_dtype": torch.int8,
+    },
+    r"out: expected each element to have its own address": lambda c: {
+        "out": c["out"][:1].expand(4, 64)
+    },
+    r"out: .* overlaps a\.codes": lambda c: {"a": replace(c["a"], codes=c["out"].view(FP8))},
+    r"out: .* overlaps b\.scales": lambda c: {"b": replace(c["b"], scales=c["out"][3:, 62:])},
+    r"out: .* overlaps bias": lambda c: {"bias": c["out"][2]},
+    r"max_sms: expected a positive count": lambda c: {"max_sms": -1},
+}
+
+
+@pytest.mark.parametrize("message", MATMUL_FAULTS)
+def test_matmul(device, message):
+    a, b = operands(4, 64, 256, device)
+    out = torch.full((4, 64), 7.0, device=device)
+    call = {"a": a, "b": b, "out": out}
+    with pytest.raises(ValueError, match=message):
+        octavo.matmul(**call | MATMUL_FAULTS[message](call))
+    assert (out == 7).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stray", ["a.scales", "b.codes", "b.scales", "bias", "out"])
+def test_tensors_on_different_devices(stray):
+    a, b = operands(4, 64, 256, "cuda")
+    tensors = {"a.scales": a.scales, "b.codes": b.codes, "b.scales": b.scales}
+    tensors |= {"bias": torch.zeros(64, device="cuda"), "out": torch.zeros(4, 64, device="cuda")}
+    tensors[stray] = tensors[stray].cpu()
+    a = replace(a, scales=tensors["a.scales"])
+    b = replace(b, codes=tensors["b.codes"], scales=tensors["b.scales"])
+    with pytest.raises(ValueError, match=f"{stray}: expected a tensor on cuda:0 .* on cpu"):
+        octavo.matmul(a, b, tensors["bias"], out=tensors["out"])
+
+
+def test_weights_left_on_the_meta_device(device):
+    a, b = operands(4, 64, 256, device)
+    with pytest.raises(ValueError, match=r"b\.codes: expected a tensor on c"):
+        octavo.matmul(a, b.to("meta"))
+    with pytest.raises(ValueError, match=r"weight\.codes: expected a tensor on c"):
+        octavo.linear(octavo.dequantize(a), b.to("meta"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"block": 0}, "block: expected positive sizes, got 0"),
+        ({"block": (1, 2, 3)}, r"block: expected a width or \(rows, cols\)"),
+        ({"scale_format": "float32"}, "scale_format: expected 'fp32' or 'ue8m0', got 'float32'"),
+        ({"scale_layout": "mn"}, "scale_layout: expected 'row_major' or 'column_major'"),
+        ({"floor": 0.0}, "floor: expected a finite value of at least 1e-35, got 0"),
+        ({"floor": math.nan}, "floor: expected a finite value"),
+    ],
+)
+def test_quantize_options(device, options, message):
+    with pytest.raises(ValueError, match=message):
+        octavo.quantize(torch.ones(2, 128, device=device), **options)
+
+
+def test_quantize_input(device):
+    with pytest.raises(ValueError, match="x: expected bf16, fp16 or fp32, got Long"):
+        octavo.quantize(torch.ones(2, 128, dtype=torch.int64, device=device))
+    with pytest.raises(ValueError, match="x: expected 1 or more axes"):
+        octavo.quantize(torch.tensor(1.0, device=device))
+
+
+def test_linear(device):
+    weight = integers(128, 128, (128, 128), device)
+    x = torch.ones(4, 128, device=device)
+    with pytest.raises(ValueError, match=r"weight: expected shape \[N, 100\]"):
+        octavo.linear(x[:, :100], weight)
+    with pytest.raises(ValueError, match=r"out: .* overlaps x"):
+        octavo.linear(x, weight, out=x)
+
+
+def test_python_types():
+    x = torch.ones(4, 128)
+    with pytest.raises(TypeError, match=r"weight: expected a QuantizedTensor.* got Tensor"):
+        octavo.linear(x, x)
+    with pytest.raises(TypeError, match="x: expected a tensor, got list"):
+        octavo.quantize([1.0])
+    with pytest.raises(TypeError, match="block: expected integers or None, got float"):
+        octavo.quantize(x, 128.0)
+    with pytest.raises(TypeError):
+        octavo.quantize(x).to(torch.float16)
+
+
+def test_an_unknown_back_end(device, monkeypatch):
+    monkeypatch.setenv("OCTAVO_BACKEND", "sm70")
+    with pytest.raises(ValueError, match="OCTAVO_BACKEND: expected reference, sm80 or sm90"):
+        octavo.quantize(torch.ones(2, 128, device=device))

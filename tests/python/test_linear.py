@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+import octavo
+from support import FLOATS, assert_same_bits, embed, normals
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(384,), (0, 384), (5, 384), (2, 70, 384)])
+@pytest.mark.parametrize("block", [(128, 128), (1, 384), (32, 32)])
+def test_is_quantize_then_matmul(backend_device, shape, block, dtype):
+    x = torch.randn(shape, device=backend_device).to(dtype)
+    weight = normals(136, 384, block, backend_device)
+    bias = torch.randn(136, device=backend_device).to(dtype)
+    want = octavo.matmul(octavo.quantize(x, block[1]), weight, bias, out_dtype=dtype)
+    assert_same_bits(octavo.linear(x, weight, bias), want)
+
+
+@pytest.mark.parametrize("k", [0, 1, 301])
+def test_ragged_and_strided(backend_device, k):
+    x = embed(torch.randn(7, k, device=backend_device).half(), offset=1, gap=3)
+    weight = normals(9, k, (128, 128), backend_device)
+    bias = torch.randn(9, device=backend_device)
+    out = embed(torch.empty(7, 9, device=backend_device), gap=2)
+    assert octavo.linear(x, weight, bias, out=out) is out
+    assert_same_bits(out, octavo.matmul(octavo.quantize(x), weight, bias, out_dtype=torch.float32))
+
+
+def test_stays_near_the_unquantized_product(device):
+    x = torch.randn(16, 1024, device=device)
+    weight = torch.randn(256, 1024, device=device)
+    want = x @ weight.T
+    error = octavo.linear(x, octavo.quantize(weight, (128, 128))) - want
+    # Each operand's rounding adds about 2.6%, and the two add in squares.
+    assert (error.norm(dim=1) / want.norm(dim=1)).max() < 0.045
+
+
+def test_tall_inputs_pass_through_the_workspace_in_batches(device):
+    x = torch.randn(4100, 8192, device=device).bfloat16()
+    weight = normals(8, 8192, (128, 128), device)
+    want = octavo.matmul(octavo.quantize(x), weight, batch_invariant=True)
+    assert_same_bits(octavo.linear(x, weight, batch_invariant=True), want)
+
+
+@pytest.mark.gpu
+def test_needs_at_most_32_mb_beyond_its_output():
+    x = torch.randn(8192, 16384, dtype=torch.bfloat16, device="cuda")
+    a, weight = octavo.quantize(x), normals(256, 16384, (128, 128), "cuda")
+    out = torch.empty(8192, 256, dtype=torch.bfloat16, device="cuda")
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    octavo.matmul(a, weight, out=out)
+    assert torch.cuda.max_memory_allocated() == before
+    octavo.linear(x, weight, out=out)
+    assert torch.cuda.max_memory_allocated() - before <= 32_000_000

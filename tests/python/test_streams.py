@@ -1,0 +1,138 @@
+"""Streams, threads, devices and CUDA graphs."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import octavo
+from octavo._plans import all_plans
+from support import assert_exact, assert_same_bits, normals, operands, product
+
+pytestmark = pytest.mark.gpu
+
+FIRST_CALL_IN_A_GRAPH = """
+import torch, octavo
+x = torch.randn(300, 512, dtype=torch.bfloat16, device="cuda")
+weight = torch.randn(256, 512, device="cuda")
+
+def layer():
+    w = octavo.quantize(weight, (128, 128))
+    odd = octavo.quantize(weight[:, :301], (128, 128))
+    return [octavo.linear(x, w), octavo.linear(x[:1], w), octavo.linear(x[:, :301], odd),
+            octavo.dequantize(w)]
+
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    replayed = layer()
+x.normal_(), weight.normal_()
+graph.replay()
+assert all(map(torch.equal, replayed, layer()))
+"""
+
+
+def test_the_first_call_can_be_captured():
+    subprocess.run([sys.executable, "-c", FIRST_CALL_IN_A_GRAPH], check=True, timeout=120)
+
+
+def test_work_is_ordered_on_a_side_stream_without_synchronising():
+    weight = normals(256, 512, (128, 128), "cuda")
+    source = torch.randn(5, 512, device="cuda")
+    x = torch.zeros_like(source)
+    want = octavo.linear(source, weight)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        octavo.linear(x, weight)  # Fills this stream's allocator pool: cudaMalloc may synchronise.
+        torch.cuda._sleep(500_000_000)
+        x.copy_(source)
+        got = octavo.linear(x, weight)
+        assert not stream.query()
+    stream.synchronize()
+    assert_same_bits(got, want)
+
+
+def test_threads_on_their_own_streams_do_not_interfere():
+    weight = normals(512, 4096, (128, 128), "cuda")
+    inputs = [torch.randn(m, 4096, device="cuda") for m in (3, 3, 200, 200)]
+    wanted = [octavo.linear(x, weight) for x in inputs]
+    torch.cuda.synchronize()
+
+    def work(x):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            results = [octavo.linear(x, weight) for _ in range(200)]
+        stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        for results, want in zip(pool.map(work, inputs), wanted, strict=True):
+            assert (torch.stack(results) == want).all()
+
+
+def test_a_thread_that_has_never_touched_cuda():
+    a, b = operands(3, 128, 256, "cuda")
+    out = torch.empty(3, 128, device="cuda")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(octavo.matmul, a, b, out=out).result()
+    assert_exact(out, a, b)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_runs_on_the_tensors_device_and_restores_the_current_one():
+    a, b = operands(3, 128, 256, "cuda:1")
+    with torch.cuda.device(0):
+        out = octavo.matmul(a, b)
+        assert torch.cuda.current_device() == 0
+    assert_exact(out, a, b)
+
+
+def replayed(work):
+    """In a graph, kernels follow each other closely enough to overlap."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    graph.replay()
+    return result
+
+
+@pytest.mark.parametrize(("m", "k"), [(4, 2048), (300, 2048), (4, 2040)])
+def test_reads_what_the_kernel_just_before_wrote(m, k):
+    x = torch.randn(m, k, device="cuda")
+    weights = torch.randn(8, k, k, device="cuda") / k**0.5
+
+    def chain(pause):
+        # Each step's buffers are freed and then reused by the next, so stale values would show.
+        y = x
+        for weight in weights:
+            a = octavo.quantize(y)
+            pause()
+            b = octavo.quantize(weight, (128, 128) if m > 4 else 128)
+            pause()
+            y = octavo.matmul(a, b, y[0], out_dtype=torch.float32)
+            pause()
+        return y
+
+    assert_same_bits(replayed(lambda: chain(lambda: None)), chain(torch.cuda.synchronize))
+
+
+@pytest.mark.hopper
+def test_every_plan_reads_weights_that_a_matmul_just_wrote():
+    left, right = operands(256, 512, 4096, "cuda")
+    # Bytes of bf16 read as codes: any bytes will do, as long as they are the new ones.
+    written = torch.empty(256, 512, dtype=torch.bfloat16, device="cuda")
+    a, b = operands(70, 256, 1024, "cuda")
+    b = octavo.QuantizedTensor(written.view(b.codes.dtype), b.scales, b.block)
+    written.copy_(product(left, right))
+    plans = all_plans(a, b)
+    wanted = [plan.run(a, b, torch.empty(70, 256, device="cuda")) for plan in plans]
+
+    def rewrite_then_run(plan):
+        written.zero_()
+        octavo.matmul(left, right, out=written)
+        return plan.run(a, b, torch.empty(70, 256, device="cuda"))
+
+    results = replayed(lambda: [rewrite_then_run(plan) for plan in plans])
+    for got, want in zip(results, wanted, strict=True):
+        assert want.isfinite().any()
+        assert_same_bits(got, want)

@@ -1,0 +1,98 @@
+"""The operators as PyTorch sees them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import octavo
+from octavo._quantize import unpack
+from support import assert_same_bits, normals, operands
+
+
+@pytest.mark.parametrize("shape", [(300,), (5, 300), (3, 5, 300), (0, 128)])
+@pytest.mark.parametrize("block_rows", [1, 4])
+@pytest.mark.parametrize("column_major", [False, True])
+def test_opcheck_quantize(device, shape, block_rows, column_major):
+    x = torch.randn(shape, device=device)
+    torch.library.opcheck(
+        torch.ops.octavo.quantize, (x, block_rows, 128, 1e-4, False, column_major)
+    )
+
+
+@pytest.mark.parametrize("name", ["dequantize", "matmul", "matmul_out", "linear", "linear_out"])
+def test_opcheck(device, name, monkeypatch):
+    # opcheck looks for changed inputs with torch.allclose, which cannot read FP8 by itself.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda x, y, **kw: allclose(x.float(), y.float(), **kw))
+    a, b = operands(5, 136, 256, device)
+    layer = (*unpack("b", b), torch.randn(136, device=device), False, 0)
+    x = torch.randn(5, 256, device=device)
+    out = torch.zeros(5, 136, device=device)
+    arguments = {
+        "dequantize": (*unpack("a", a), torch.float16),
+        "matmul": (*unpack("a", a), *layer, torch.float16),
+        "matmul_out": (*unpack("a", a), *layer, out),
+        "linear": (x, *layer, torch.float16),
+        "linear_out": (x, *layer, out),
+    }
+    torch.library.opcheck(getattr(torch.ops.octavo, name), arguments[name])
+
+
+def test_compiles_once_with_m_dynamic(device):
+    weight = normals(136, 256, (128, 128), device)
+    bias = torch.randn(136, device=device)
+
+    def layer(x):
+        a = octavo.quantize(x, scale_layout="column_major")
+        filled = octavo.matmul(a, weight, out=x.new_empty(x.shape[0], 136))
+        codes, scales = octavo.compat.act_quant(x)
+        dropped_in = octavo.compat.w8a8_block_fp8_matmul(
+            codes, weight.codes, scales, weight.scales, [128, 128]
+        )
+        whole = octavo.dequantize(octavo.quantize(x, (None, None)))
+        return a.codes, a.scales, filled, dropped_in, whole, octavo.linear(x, weight, bias)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for turn, m in enumerate([5, 18, 131]):
+        x = torch.randn(m, 256, dtype=torch.bfloat16, device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            results = compiled(x)
+        for got, want in zip(results, layer(x), strict=True):
+            assert got.stride() == want.stride()
+            assert_same_bits(got, want)
+
+
+def test_meta_tensors_give_shapes():
+    weight = normals(136, 256, (128, 128), "cpu").to("meta")
+    assert octavo.linear(torch.empty(3, 5, 256, device="meta"), weight).shape == (3, 5, 136)
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    x, weight = torch.randn(9, 512), normals(136, 512, (128, 128), "cpu")
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        alone = octavo.linear(x, weight)
+        torch.set_num_threads(4)
+        assert_same_bits(octavo.linear(x, weight), alone)
+    finally:
+        torch.set_num_threads(threads)
+
+
+IMPORT_THEN_FORK = """
+import os, torch, octavo
+octavo.quantize(torch.ones(1, 128))
+# A child cannot use CUDA if its parent has made any CUDA call.
+if os.fork() == 0:
+    os._exit(0 if torch.cuda.is_available() == (os.environ["HAS_GPU"] == "True") else 1)
+assert os.wait()[1] == 0 and not torch.cuda.is_initialized()
+"""
+
+
+def test_importing_makes_no_cuda_call():
+    environment = os.environ | {"HAS_GPU": str(torch.cuda.is_available())}
+    subprocess.run([sys.executable, "-c", IMPORT_THEN_FORK], check=True, env=environment)
