@@ -31,18 +31,10 @@ struct Shape {
   std::vector<Sample> samples;
 };
 
-constexpr std::array<std::pair<const char*, float Calibration::*>, 13> kShared = {{
+constexpr std::array<std::pair<const char*, float Calibration::*>, 5> kShared = {{
     {"memory_bytes", &Calibration::memory_bytes},
-    {"l2_bytes", &Calibration::l2_bytes},
-    {"sm_bytes", &Calibration::sm_bytes},
     {"latency", &Calibration::latency},
-    {"throttle", &Calibration::throttle},
-    {"traffic_power", &Calibration::traffic_power},
-    {"sharing", &Calibration::sharing},
-    {"pairing", &Calibration::pairing},
-    {"token_multicast", &Calibration::token_multicast},
-    {"weight_multicast", &Calibration::weight_multicast},
-    {"reduction", &Calibration::reduction},
+    {"crowding", &Calibration::crowding},
     {"reduction_by_rank", &Calibration::reduction_by_rank},
     {"reduction_by_size", &Calibration::reduction_by_size},
 }};
@@ -82,6 +74,7 @@ struct Score {
 /// calibration, plus the error of the predictions, which keeps them physical.
 Score score(const std::vector<Shape>& shapes, const Calibration& calibration) {
   constexpr double kSharpness = 60;
+  constexpr double kErrorWeight = 1;
   Score total;
   std::vector<double> predicted;
   for (const auto& [request, samples] : shapes) {
@@ -102,7 +95,7 @@ Score score(const std::vector<Shape>& shapes, const Calibration& calibration) {
       error += (predicted[i] - measured) * (predicted[i] - measured);
     }
     const double actual = std::log(samples[chosen - predicted.begin()].microseconds) - best;
-    total.loss += regret / weights + error / static_cast<double>(samples.size());
+    total.loss += regret / weights + kErrorWeight * error / static_cast<double>(samples.size());
     total.mean_regret += actual / static_cast<double>(shapes.size());
     total.worst_regret = std::max(total.worst_regret, actual);
   }
@@ -115,6 +108,9 @@ Calibration fit(const std::vector<Shape>& shapes, Calibration best, int iteratio
   std::vector<float*> parameters;
   for (Calibration::Kernel& kernel : trial.kernels) {
     parameters.insert(parameters.end(), {&kernel.launch, &kernel.tile, &kernel.stage});
+  }
+  for (Calibration::Pairing& pairing : trial.pairings) {
+    parameters.insert(parameters.end(), {&pairing.launch, &pairing.l2_bytes, &pairing.throttle});
   }
   for (const auto& [name, member] : kShared) parameters.push_back(&(trial.*member));
 
@@ -143,7 +139,11 @@ void print(const Calibration& calibration) {
   for (const auto& [name, member] : kShared) {
     std::cout << "    ." << name << " = " << calibration.*member << "F,\n";
   }
-  std::cout << "    .kernels = {{\n";
+  std::cout << "    .pairings = {{\n";
+  for (const auto [launch, l2_bytes, throttle] : calibration.pairings) {
+    std::cout << "        {" << launch << "F, " << l2_bytes << "F, " << throttle << "F},\n";
+  }
+  std::cout << "    }},\n    .kernels = {{\n";
   for (int index = 0; index < kKernelCount; ++index) {
     const auto [launch, tile, stage] = calibration.kernels.at(index);
     std::cout << "        {" << launch << "F, " << tile << "F, " << stage << "F},  // "

@@ -4,43 +4,40 @@
 namespace octavo::plan {
 
 const Calibration kH100Calibration = {
-    .memory_bytes = 4.116e+06F,
-    .l2_bytes = 8.806e+06F,
-    .sm_bytes = 1.094e+05F,
-    .latency = 0.03729F,
-    .throttle = 0.1164F,
-    .traffic_power = 0.4362F,
-    .sharing = 0.1212F,
-    .pairing = 0.1911F,
-    .token_multicast = 1.204F,
-    .weight_multicast = 0.6225F,
-    .reduction = 5.206e-07F,
-    .reduction_by_rank = 0.2062F,
-    .reduction_by_size = 0.01047F,
+    .memory_bytes = 3.129e+06F,
+    .latency = 1.257F,
+    .crowding = 0.02614F,
+    .reduction_by_rank = 0.1645F,
+    .reduction_by_size = 0.01910F,
+    .pairings = {{
+        {0.6066F, 1.026e+07F, 0.3643F},
+        {1.046F, 9.188e+06F, 0.4286F},
+        {2.700e-07F, 1.623e+07F, 0.4034F},
+    }},
     .kernels = {{
-        {4.794F, 1.076F, 0.6856F},       // persistent tile=256x128 scales=128x128
-        {2.885F, 0.1287F, 0.5459F},      // persistent tile=192x128 scales=128x128
-        {3.518F, 1.379F, 0.4756F},       // persistent tile=128x192 scales=64x128
-        {3.919F, 0.9576F, 0.4731F},      // persistent tile=128x176 scales=16x128
-        {3.162F, 1.400F, 0.4104F},       // persistent tile=128x160 scales=32x128
-        {3.445F, 0.2667F, 0.3075F},      // persistent tile=128x128 scales=128x128
-        {2.911F, 0.06856F, 0.2890F},     // persistent tile=128x96 scales=32x128
-        {2.550F, 2.672e-07F, 0.2202F},   // persistent tile=128x64 scales=64x128
-        {2.107F, 1.098e-05F, 0.2191F},   // persistent tile=64x128 scales=128x128
-        {2.767F, 0.2728F, 0.1914F},      // persistent tile=64x96 scales=32x128
-        {1.935F, 4.426e-06F, 0.1508F},   // persistent tile=64x64 scales=64x128
-        {1.753F, 4.892F, 0.1432F},       // split_k tile=8x64 scales=64x128
-        {1.995F, 2.956F, 0.1315F},       // split_k tile=16x64 scales=64x128
-        {2.380F, 3.372F, 0.1147F},       // split_k tile=32x64 scales=64x128
-        {2.249F, 4.728F, 0.1159F},       // split_k tile=48x64 scales=64x128
-        {3.301F, 4.323F, 0.1263F},       // split_k tile=64x64 scales=64x128
-        {5.460F, 2.618F, 0.2320F},       // split_k tile=64x128 scales=128x128
-        {3.738F, 1.507e-05F, 0.6660F},   // persistent tile=128x128 scales=1x128
-        {3.775F, 7.778e-06F, 1.016F},    // persistent tile=128x128 scales=1x64
-        {3.318F, 2.218e-06F, 1.883F},    // persistent tile=128x128 scales=1x32
-        {1.511F, 0.0005222F, 0.1351F},   // split_k tile=16x64 scales=1x128
-        {2.669F, 0.0006216F, 0.1804F},   // split_k tile=16x64 scales=1x64
-        {0.6882F, 9.647e-06F, 0.6103F},  // split_k tile=16x64 scales=1x32
+        {4.040F, 1.462F, 0.6730F},       // persistent tile=256x128 scales=128x128
+        {1.873F, 0.6871F, 0.5458F},      // persistent tile=192x128 scales=128x128
+        {2.978F, 1.670F, 0.4628F},       // persistent tile=128x192 scales=64x128
+        {3.307F, 1.174F, 0.4787F},       // persistent tile=128x176 scales=16x128
+        {2.711F, 1.512F, 0.4078F},       // persistent tile=128x160 scales=32x128
+        {3.273F, 0.6255F, 0.3012F},      // persistent tile=128x128 scales=128x128
+        {2.428F, 0.3258F, 0.2994F},      // persistent tile=128x96 scales=32x128
+        {2.446F, 0.2533F, 0.2223F},      // persistent tile=128x64 scales=64x128
+        {2.333F, 0.3780F, 0.1946F},      // persistent tile=64x128 scales=128x128
+        {2.148F, 0.4956F, 0.1770F},      // persistent tile=64x96 scales=32x128
+        {1.453F, 0.9047F, 0.1244F},      // persistent tile=64x64 scales=64x128
+        {0.8661F, 5.616F, 0.1155F},      // split_k tile=8x64 scales=64x128
+        {0.9272F, 2.445F, 0.1488F},      // split_k tile=16x64 scales=64x128
+        {1.183F, 1.015F, 0.1423F},       // split_k tile=32x64 scales=64x128
+        {2.420F, 1.258F, 0.1513F},       // split_k tile=48x64 scales=64x128
+        {2.348F, 1.448F, 0.1719F},       // split_k tile=64x64 scales=64x128
+        {2.797F, 2.236F, 0.2822F},       // split_k tile=64x128 scales=128x128
+        {3.243F, 2.549e-07F, 0.6663F},   // persistent tile=128x128 scales=1x128
+        {3.442F, 4.149e-07F, 0.9802F},   // persistent tile=128x128 scales=1x64
+        {3.438F, 1.499e-06F, 1.755F},    // persistent tile=128x128 scales=1x32
+        {1.094F, 4.384e-07F, 0.1623F},   // split_k tile=16x64 scales=1x128
+        {0.9332F, 1.564e-06F, 0.2351F},  // split_k tile=16x64 scales=1x64
+        {0.8869F, 1.151e-05F, 0.4320F},  // split_k tile=16x64 scales=1x32
     }},
 };
 

@@ -9,15 +9,24 @@ namespace {
 
 /// The longest of several overlapping times, and a little more where two come close.
 float bottleneck(std::initializer_list<float> times) {
+  const float longest = std::max(times);
   float sum = 0;
   for (const float time : times) {
-    const float fourth = time * time * time * time;
-    sum += fourth * fourth;
+    const float square = (time / longest) * (time / longest);
+    sum += square * square * square * square;
   }
-  return std::sqrt(std::sqrt(std::sqrt(sum)));
+  return longest * std::sqrt(std::sqrt(std::sqrt(sum)));
 }
 
 float real(auto value) { return static_cast<float>(value); }
+
+/// A cluster lies within one of the device's eight or so GPCs, each of which is left with a
+/// remainder. Pairs always fit, since SMs come in pairs.
+int reachable_sms(const Request& request, const Choice& choice) {
+  constexpr int kGpcs = 8;
+  const int stranded = choice.split > 2 && !request.capped ? kGpcs * (choice.split - 1) / 2 : 0;
+  return std::max(request.sms - stranded, choice.split);
+}
 
 }  // namespace
 
@@ -33,43 +42,33 @@ float predict_microseconds(const Request& request, const MatmulPlan& plan,
 
   // The busiest SM's work. Split-K blocks run side by side, in as many rounds as it takes.
   const int jobs = grid.paired_tiles(choice.multicast) * choice.split;
-  const int jobs_per_sm = ceil_div(jobs, std::min(plan.blocks, request.sms));
+  const int jobs_per_sm = ceil_div(jobs, std::min(plan.blocks, reachable_sms(request, choice)));
   const int resident = shape.swapped() ? std::min(jobs_per_sm, shape.max_resident()) : 1;
   const float rounds = real(ceil_div(jobs_per_sm, resident));
   const float stages = real(ceil_div(grid.k_blocks, choice.split));
   const float busy_share = real(jobs) / real(jobs_per_sm) / real(kH100.sm_count);
 
-  const float token_bytes = m * k * real(grid.channel_tiles);
-  const float weight_bytes = n * k * real(grid.token_tiles);
-  const float l2 =
-      (token_bytes * (choice.multicast == Multicast::tokens ? calibration.token_multicast : 1) +
-       weight_bytes * (choice.multicast == Multicast::weights ? calibration.weight_multicast : 1)) /
-      calibration.l2_bytes;
-  const float memory = ((m + n) * k + 2 * m * n) / calibration.memory_bytes;
-  const float delivery = real(jobs_per_sm) * stages * kBlockK *
-                         (std::min(m, real(shape.tokens)) + std::min(n, real(shape.channels))) /
-                         calibration.sm_bytes;
-  const float waiting = rounds * stages / real(choice.stages) * calibration.latency;
+  const Calibration::Pairing& pairing = calibration.pairings.at(static_cast<int>(choice.multicast));
 
-  const float crowding = real(jobs_per_sm) - rounds;
-  const float multiplying = (rounds + crowding * calibration.sharing) * stages * kernel.stage +
-                            (rounds - 1) * kernel.tile;
+  const float memory = ((m + n) * k + 2 * m * n) / calibration.memory_bytes;
+  const float l2 =
+      (m * real(grid.channel_tiles) + n * real(grid.token_tiles)) * k / pairing.l2_bytes;
+
+  const float crowding = (real(jobs_per_sm) - rounds) * real(shape.tokens) * calibration.crowding;
+  const float multiplying =
+      (rounds + crowding) * stages * kernel.stage + (rounds - 1) * kernel.tile;
   // Power limits act on the average over many microseconds.
   constexpr float kThrottleOnset = 30;
-  const float slowdown = 1 + multiplying / (multiplying + kThrottleOnset) *
-                                 (calibration.throttle * busy_share +
-                                  calibration.traffic_power * std::min(1.0F, l2 / multiplying));
+  const float slowdown =
+      1 + multiplying / (multiplying + kThrottleOnset) * busy_share * pairing.throttle;
 
-  float fixed = kernel.launch;
-  if (choice.multicast != Multicast::none) fixed += calibration.pairing;
+  float fixed = pairing.launch;
   if (choice.split > 1) {
-    fixed += calibration.reduction + calibration.reduction_by_rank * real(choice.split) +
+    fixed += calibration.reduction_by_rank * real(choice.split) +
              calibration.reduction_by_size * real(fragment_count(shape) * jobs_per_sm);
   }
-  // Scaled to the largest, so that the powers stay within range.
-  const float unit = std::max({multiplying, memory, l2});
-  return fixed + unit * bottleneck({multiplying * slowdown / unit, memory / unit, l2 / unit,
-                                    delivery / unit, waiting / unit});
+  return fixed +
+         bottleneck({kernel.launch + multiplying * slowdown, memory, l2 + calibration.latency});
 }
 
 }  // namespace octavo::plan

@@ -13,7 +13,7 @@ inline constexpr int kReservedBytesPerBlock = 1024;
 inline constexpr int kMaxSharedBytes = kSharedBytesPerSm - kReservedBytesPerBlock;
 
 /// Scales are fetched for this many steps along K at once. A row-major matrix keeps them side by
-/// side, so this quarters the memory transactions.
+/// side, so a fetch reads whole 32-byte sectors.
 inline constexpr int kScaleStepsPerFetch = 8;
 
 /// A fragment is a warp's 16 x 8 piece of the sums: four floats a lane.

@@ -23,9 +23,9 @@ __device__ __forceinline__ void arrive_expecting(Barrier* barrier, int bytes) {
                                        static_cast<std::uint32_t>(bytes));
 }
 
-/// Arrives on a barrier anywhere in the cluster. It is predicated, as a branch would cost the warp
-/// a reconvergence, and it orders nothing beyond the block, which would cost a fence.
-__device__ __forceinline__ void arrive_if(bool condition, std::uint32_t cluster_address) {
+/// Publishes no writes to the peer, and so avoids the cluster-wide fence of `cuda::ptx`'s form.
+/// Predicated, as a branch would cost the warp a reconvergence.
+__device__ __forceinline__ void arrive_at_peer_if(bool condition, std::uint32_t cluster_address) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::
           "r"(condition ? 1 : 0),

@@ -86,9 +86,9 @@ __device__ __forceinline__ void load_float(float* shared, const float* global) {
                : "memory");
 }
 
-/// Keeps the barrier's current phase open until this thread's `load_float` calls have landed.
-__device__ __forceinline__ void hold_for_floats(Barrier* barrier) {
-  cuda::ptx::cp_async_mbarrier_arrive(barrier);
+/// Arrives once this thread's `load_float` calls have landed.
+__device__ __forceinline__ void arrive_after_floats(Barrier* barrier) {
+  cuda::ptx::cp_async_mbarrier_arrive_noinc(barrier);
 }
 
 }  // namespace octavo::gpu::ptx

@@ -1,7 +1,7 @@
-// The ring of stages that carries codes and scales from the producer to the consumers.
+// The ring of stages that carries codes and scales from the producers to the consumers.
 //
-//   producer: wait_until_empty -> start copies -> their bytes complete `full`
-//   consumer: wait_until_full  -> multiply     -> release arrives on `empty`
+//   producers: wait_until_empty -> start copies -> their bytes complete `full`
+//   consumers: wait_until_full  -> multiply     -> release arrives on `empty`
 //
 // Every thread keeps its own position in the ring, and all take the same steps.
 #pragma once
@@ -21,22 +21,22 @@ class Pipeline {
   __device__ Pipeline(const Inputs& inputs, const Seat& seat)
       : layout_(inputs.layout),
         sharers_(T::kSwapped ? 1 : inputs.sharers),
-        releases_(seat.lane < sharers_),
+        lane_(seat.lane),
         first_stage_(seat.shared),
         first_slot_(first_stage_ + layout_.scales_offset),
         end_slot_(first_stage_ + layout_.barriers_offset),
         first_barriers_(end_slot_),
         end_barriers_(first_barriers_ + layout_.stages * kBarrierPairBytes),
-        to_sharer_(sharers_ == 2
-                       ? ptx::peer_address(seat.shared_at(0), seat.lane % 2) - first_stage_
-                       : 0) {}
+        to_peer_(sharers_ == 2
+                     ? ptx::peer_address(seat.shared_at(0), blockIdx.x % 2 ^ 1) - first_stage_
+                     : 0) {}
 
   /// One thread calls this, before `ptx::publish_barriers`.
   __device__ void init_barriers() const {
     for (int stage = 0; stage < layout_.stages; ++stage) {
-      ptx::init(full() + 2 * stage, 2);  // The two producers.
-      // In a pair each producer writes to both blocks, so it must hear from both blocks' consumers.
-      ptx::init(empty() + 2 * stage, T::kConsumerWarps * sharers_);
+      ptx::init(full() + 2 * stage, 1 + kWarpSize);  // The code thread and the scale warp.
+      // In a pair each producer writes to both blocks, so it also hears from the peer's warps.
+      ptx::init(empty() + 2 * stage, T::kConsumerWarps * (kWarpSize + sharers_ - 1));
     }
   }
 
@@ -59,10 +59,13 @@ class Pipeline {
   __device__ void wait_until_empty() const { ptx::wait(empty(), lap_ ^ 1); }
 
   /// Each consumer warp calls this once its wgmmas have retired and it has read its scales.
-  /// Lane `i` tells block `i` of a pair.
   __device__ void release() const {
-    __syncwarp();
-    ptx::arrive_if(releases_, barriers_ + sizeof(ptx::Barrier) + to_sharer_);
+    // Every lane vouches for its own reads, which costs no more than one lane would.
+    ptx::arrive(empty());
+    // The peer overwrites only codes, and the warp's wgmmas were their only reader.
+    if constexpr (!T::kSwapped) {
+      ptx::arrive_at_peer_if(lane_ < sharers_ - 1, ptx::shared_address(empty()) + to_peer_);
+    }
   }
 
   __device__ void advance() {
@@ -92,13 +95,13 @@ class Pipeline {
 
   plan::SharedLayout layout_;
   int sharers_;  ///< Blocks that receive the same multicast.
-  bool releases_;
+  int lane_;
   std::uint32_t first_stage_;
   std::uint32_t first_slot_;
   std::uint32_t end_slot_;
   std::uint32_t first_barriers_;
   std::uint32_t end_barriers_;
-  std::uint32_t to_sharer_;
+  std::uint32_t to_peer_;
 
   // The position is kept as addresses: working them out from an index would delay every wgmma.
   std::uint32_t stage_ = first_stage_;

@@ -47,10 +47,10 @@ class ScaleProducer {
           fetch_tokens(slot, tokens + column * token_scales.col_stride, tile.tokens);
           fetch_channels(slot + T::kTokens, channels, tile, column);
         }
-        ptx::hold_for_floats(pipeline_.full());
-        __syncwarp();  // Every lane's hold must precede the arrival that could end the phase.
+        ptx::arrive_after_floats(pipeline_.full());
+      } else {
+        ptx::arrive(pipeline_.full());
       }
-      if (ptx::elect_one()) ptx::arrive(pipeline_.full());
     }
   }
 
