@@ -114,7 +114,7 @@ Calibration fit(const std::vector<Shape>& shapes, Calibration best, int iteratio
   }
   for (const auto& [name, member] : kShared) parameters.push_back(&(trial.*member));
 
-  std::mt19937 random(0);  // NOLINT(*-random-generator-seed): a fit should repeat.
+  std::mt19937 random(0);
   std::normal_distribution<float> normal;
   double least = score(shapes, best).loss;
   for (int iteration = 0; iteration < iterations; ++iteration) {

@@ -53,6 +53,7 @@ struct Layer {
     if (const auto view = call.try_view({"out"}, out, float_dtype_of({"out"}, type))) {
       compute(*view);
     } else {
+      call.check_apart({"out"}, out);
       torch::stable::copy_(out, deliver(type, compute));
     }
   }
@@ -68,15 +69,20 @@ template <auto kFinish, class... Rest>
 auto matmul_op(const Tensor& a, const Tensor& a_scales, int64_t a_block_rows, int64_t a_block_cols,
                const Tensor& b, const Tensor& b_scales, int64_t b_block_rows, int64_t b_block_cols,
                const std::optional<Tensor>& bias, bool batch_invariant, int64_t max_sms,
-               Rest... rest) {
+               const Rest&... rest) {
   Call call({"a", "codes"}, a);
-  const ConstQuantized activations = call.quantized("a", a, a_scales, {a_block_rows, a_block_cols});
+  ConstQuantized activations = call.quantized("a", a, a_scales, {a_block_rows, a_block_cols});
   if (crosses_matrices(a.sizes(), activations.block)) {
     ops::refuse({"a", "block"}, "expected a height that divides each batch's rows, got ",
                 a_block_rows);
   }
   Layer layer(call, a, "b", b, b_scales, {b_block_rows, b_block_cols});
   layer.set_options(bias, batch_invariant, max_sms);
+  // Otherwise the layout of a batch could send its rows to another kernel than they take alone.
+  if (batch_invariant && call.context().kind == DeviceKind::cuda &&
+      !plan::tma_can_read(activations.codes)) {
+    activations.codes = call.aligned_copy({"a", "codes"}, a);
+  }
   return kFinish(activations, layer, rest...);
 }
 

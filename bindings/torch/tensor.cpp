@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <string>
 
 #include "numeric/integer.hpp"
@@ -20,6 +21,40 @@ std::string to_text(Sizes sizes) {
 std::string to_text(const torch::stable::Device& device) {
   if (device.is_cuda()) return "cuda:" + std::to_string(device.index());
   return device.is_cpu() ? "cpu" : "another kind of device";
+}
+
+Shape contiguous_strides(Sizes sizes) {
+  Shape strides(sizes.size(), 1);
+  for (std::size_t axis = sizes.size() - 1; axis > 0; --axis) {
+    strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
+  }
+  return strides;
+}
+
+/// False if each axis steps over the whole reach of those with smaller strides.
+bool may_overlap_itself(const Tensor& tensor) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (std::int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    if (tensor.size(axis) > 1) axes.emplace_back(tensor.stride(axis), tensor.size(axis));
+  }
+  std::ranges::sort(axes);
+  std::int64_t reach = 0;
+  for (const auto& [stride, size] : axes) {
+    if (stride <= reach) return true;
+    reach += stride * (size - 1);
+  }
+  return false;
+}
+
+/// The bytes from a tensor's first element to its last, as one row.
+ConstMatrix span_of(const Tensor& tensor) {
+  if (tensor.numel() == 0) return {};
+  std::int64_t elements = 1;
+  for (std::int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    elements += tensor.stride(axis) * (tensor.size(axis) - 1);
+  }
+  const auto size = static_cast<std::int64_t>(tensor.element_size());
+  return {tensor.data_ptr(), DType::fp8, 1, elements * size};
 }
 
 using StreamGetter = AOTITorchError (*)(std::int32_t device_index, void** stream);
@@ -71,7 +106,9 @@ void check_axes(const Name& name, const Tensor& tensor, std::int64_t least, std:
 }
 
 Call::Call(const Name& name, const Tensor& leader)
-    : leader_name_(name), device_(leader.device()), context_(context_of(device_)) {}
+    : leader_name_(name), device_(leader.device()), context_(context_of(device_)) {
+  viewed_.reserve(kMostTensors);
+}
 
 std::optional<Matrix> Call::try_view(const Name& name, const Tensor& tensor, DType dtype) const {
   if (const torch::stable::Device device = tensor.device(); !(device == device_)) {
@@ -95,8 +132,30 @@ std::optional<Matrix> Call::try_view(const Name& name, const Tensor& tensor, DTy
 }
 
 Matrix Call::view(const Name& name, const Tensor& tensor, DType dtype) {
-  if (const std::optional<Matrix> matrix = try_view(name, tensor, dtype)) return *matrix;
-  return view(name, copies_.emplace_back(torch::stable::contiguous(tensor)), dtype);
+  viewed_.emplace_back(name, tensor);
+  std::optional<Matrix> matrix = try_view(name, tensor, dtype);
+  if (!matrix) matrix = try_view(name, keep(torch::stable::contiguous(tensor)), dtype);
+  return matrix.value_or(Matrix{});  // A contiguous tensor always has a view.
+}
+
+Matrix Call::aligned_copy(const Name& name, const Tensor& codes) {
+  const std::int64_t pitch = round_up(codes.sizes().back(), 16);
+  const Shape strides = contiguous_strides(with_last_axis(codes.sizes(), pitch));
+  Tensor copy = keep(empty(codes.sizes(), codes.scalar_type(), strides));
+  torch::stable::copy_(copy, codes);
+  Matrix matrix = view(name, copy, DType::fp8);
+  matrix.row_stride = pitch;  // A vector has no stride that says so.
+  return matrix;
+}
+
+void Call::check_apart(const Name& name, const Tensor& out) const {
+  if (may_overlap_itself(out)) {
+    ops::refuse(name, "expected each element to have its own address, got strides ",
+                to_text(out.strides()));
+  }
+  for (const auto& [other_name, other] : viewed_) {
+    ops::check_writable(name, span_of(out), {{other_name, span_of(other)}});
+  }
 }
 
 Matrix Call::floats(const Name& name, const Tensor& tensor) {
@@ -119,12 +178,7 @@ Quantized Call::quantized(std::string_view name, const Tensor& codes, const Tens
 }
 
 Tensor Call::empty(Sizes sizes, ScalarType type, Shape strides) const {
-  if (strides.empty()) {
-    strides.assign(sizes.size(), 1);
-    for (std::size_t axis = sizes.size() - 1; axis > 0; --axis) {
-      strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
-    }
-  }
+  if (strides.empty()) strides = contiguous_strides(sizes);
   const auto type_code = static_cast<std::int32_t>(torch::stable::detail::from(type));
   AtenTensorHandle handle = nullptr;
   const AOTITorchError status = aoti_torch_empty_strided(

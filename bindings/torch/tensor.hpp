@@ -8,6 +8,7 @@
 #include <limits>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "octavo/context.hpp"
@@ -53,13 +54,24 @@ class Call {
   Quantized quantized(std::string_view name, const Tensor& codes, const Tensor& scales,
                       const Block& block);
 
+  /// A copy of FP8 codes whose rows start on 16 bytes.
+  Matrix aligned_copy(const Name& name, const Tensor& codes);
+
+  /// For an output that has no view: it overlaps neither itself nor any tensor viewed so far.
+  void check_apart(const Name& name, const Tensor& out) const;
+
   /// An uninitialised tensor with at least one axis; contiguous unless `strides` are given.
   Tensor empty(Sizes sizes, ScalarType type, Shape strides = {}) const;
 
  private:
+  static constexpr int kMostTensors = 8;
+
+  const Tensor& keep(Tensor copy) { return copies_.emplace_back(std::move(copy)); }
+
   Name leader_name_;
   torch::stable::Device device_;
   Context context_;
+  std::vector<std::pair<Name, Tensor>> viewed_;
   std::vector<Tensor> copies_;
 };
 

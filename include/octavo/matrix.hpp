@@ -21,7 +21,7 @@ struct BasicMatrix {
 
   /// Adding const is implicit, as it is for pointers.
   template <std::same_as<const void> Const>
-  constexpr operator BasicMatrix<Const>() const {
+  constexpr operator BasicMatrix<Const>() const {  // NOLINT(*-explicit-constructor)
     return {data, dtype, rows, cols, row_stride, col_stride};
   }
 };
@@ -44,7 +44,7 @@ struct BasicQuantized {
 
   /// Adding const is implicit, as it is for pointers.
   template <std::same_as<const void> Const>
-  constexpr operator BasicQuantized<Const>() const {
+  constexpr operator BasicQuantized<Const>() const {  // NOLINT(*-explicit-constructor)
     return {codes, scales, block};
   }
 };

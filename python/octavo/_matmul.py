@@ -32,7 +32,7 @@ def matmul(
     if out is None:
         result: Tensor = _native.matmul(*arguments, out_dtype or torch.bfloat16)
         return result
-    _check_out(out, out_dtype)
+    _claim(out, out_dtype)
     _native.matmul_out(*arguments, out)
     return out
 
@@ -58,7 +58,7 @@ def linear(
     if out is None:
         result: Tensor = _native.linear(*arguments, out_dtype or x.dtype)
         return result
-    _check_out(out, out_dtype)
+    _claim(out, out_dtype)
     _native.linear_out(*arguments, out)
     return out
 
@@ -79,8 +79,15 @@ def explain_matmul(
     return lines.partition("\n")[0]
 
 
-def _check_out(out: Tensor, out_dtype: torch.dtype | None) -> None:
+def _claim(out: Tensor, out_dtype: torch.dtype | None) -> None:
+    """Checks what C++ cannot see of `out`, and tells autograd that it changes."""
     if not isinstance(out, Tensor):
         raise wrong_type("out", "a tensor", out)
     if out_dtype is not None and out.dtype != out_dtype:
         raise ValueError(f"out: expected {out_dtype} as out_dtype asks, got {out.dtype}")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out: expected a tensor that needs no gradient, as Octavo computes none")
+    if not torch.compiler.is_compiling():  # The compiler does both of these itself.
+        if out.is_neg():
+            raise ValueError("out: expected a plain tensor, got a lazily negated view")
+        torch.autograd.graph.increment_version(out)

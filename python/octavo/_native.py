@@ -1,6 +1,6 @@
 """Loads the compiled operators, and tells PyTorch's tracers what each returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +80,16 @@ def _fake_linear(*arguments: Any) -> Tensor | None:
     return _fake_result(names, arguments, (*x.shape[:-1], weight.shape[0]))
 
 
-torch.library.register_fake(quantize, _fake_quantize)
-torch.library.register_fake(dequantize, _fake_dequantize)
-torch.library.register_fake(matmul, _fake_matmul)
-torch.library.register_fake(matmul_out, _fake_matmul)
-torch.library.register_fake(linear, _fake_linear)
-torch.library.register_fake(linear_out, _fake_linear)
+_registrations = torch.library.Library("octavo", "FRAGMENT")
+_fakes: dict[Any, Callable[..., Any]] = {
+    quantize: _fake_quantize,
+    dequantize: _fake_dequantize,
+    matmul: _fake_matmul,
+    matmul_out: _fake_matmul,
+    linear: _fake_linear,
+    linear_out: _fake_linear,
+}
+for _operator, _fake in _fakes.items():
+    torch.library.register_fake(_operator, _fake, lib=_registrations)
+    # By default a result would join the autograd graph, and keep an unquantised weight alive.
+    _registrations.impl(_operator, torch.library.fallthrough_kernel, "Autograd")

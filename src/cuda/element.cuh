@@ -55,9 +55,10 @@ __device__ __forceinline__ void store_float(const Matrix& matrix, std::int64_t r
 template <class T>
 __device__ __forceinline__ std::uint32_t pack_pair(float first, float second) {
   if constexpr (std::is_same_v<T, __half>) {
-    return bit_cast<std::uint32_t>(__floats2half2_rn(first, second));
+    return bit_cast<std::uint32_t>(static_cast<__half2_raw>(__floats2half2_rn(first, second)));
   } else {
-    return bit_cast<std::uint32_t>(__floats2bfloat162_rn(first, second));
+    return bit_cast<std::uint32_t>(
+        static_cast<__nv_bfloat162_raw>(__floats2bfloat162_rn(first, second)));
   }
 }
 

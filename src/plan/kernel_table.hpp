@@ -35,9 +35,9 @@ struct KernelShape {
   constexpr bool swapped() const { return family == Family::split_k; }
   constexpr int rows() const { return swapped() ? channels : tokens; }
   constexpr int cols() const { return swapped() ? tokens : channels; }
-  constexpr int consumers() const {
-    return rows() == 192 ? 3 : rows() > kSlabRows ? 2 : 1;
-  }  ///< Warpgroups.
+
+  /// Warpgroups that multiply: one for each slab, but four would leave too few registers to each.
+  constexpr int consumers() const { return rows() > 3 * kSlabRows ? 2 : rows() / kSlabRows; }
   constexpr int consumer_warps() const { return consumers() * kWarpsPerGroup; }
   constexpr int slabs() const { return rows() / kSlabRows / consumers(); }  ///< For each consumer.
 
@@ -74,7 +74,8 @@ struct KernelShape {
 
   /// Blocks that an SM's registers hold at once.
   constexpr int max_resident() const {
-    return std::max(1, kRegistersPerLane / registers() * 4 * kWarpSize / threads());
+    const int warps = 4 * (kRegistersPerLane / std::max(registers(), 1));
+    return std::max(1, warps * kWarpSize / threads());
   }
 };
 

@@ -16,11 +16,6 @@ namespace {
 
 constexpr int kMaxStages = 16;
 
-bool tma_can_read(const ConstMatrix& codes) {
-  return has_aligned_rows(codes, 16) && codes.row_stride >= codes.cols &&
-         codes.row_stride < kTmaPitchLimit;
-}
-
 /// Whether each aligned run of `span` indices lies within one block.
 bool blocks_hold(int span, std::int64_t block, int extent) {
   return block >= extent || block % span == 0;
@@ -33,9 +28,6 @@ const char* sm90_obstacle(const MatmulProblem& problem) {
   if (!tma_can_read(problem.b.codes)) return "the rows of b are not contiguous and 16-byte aligned";
   if (!blocks_hold(32, problem.b.block.cols, problem.k())) {
     return "the block width is not a multiple of 32";
-  }
-  if (problem.a.block.rows > 1 && problem.a.block.rows < problem.m()) {
-    return "the blocks of a span some of its rows, but not all";
   }
   // Tiles overhang the edges, and both their coordinates and their count must fit an int.
   constexpr int kOverhang = 1024;
@@ -176,6 +168,11 @@ std::optional<MatmulPlan> untuned_plan(const MatmulProblem& problem, const Targe
 }
 
 }  // namespace
+
+bool tma_can_read(const ConstMatrix& codes) {
+  return has_aligned_rows(codes, 16) && codes.row_stride >= codes.cols &&
+         codes.row_stride < kTmaPitchLimit;
+}
 
 Request Request::of(const MatmulProblem& problem, const Target& target) {
   const bool capped = problem.max_sms > 0 && problem.max_sms < target.sm_count;

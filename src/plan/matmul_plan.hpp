@@ -55,6 +55,8 @@ struct MatmulPlan {
 /// The sm80 kernel's tile is a square of this side.
 inline constexpr int kAnyLayoutTile = 64;
 
+bool tma_can_read(const ConstMatrix& codes);
+
 /// The plan that the cost model expects to be fastest.
 MatmulPlan best_plan(const MatmulProblem& problem, const Target& target);
 

@@ -113,6 +113,25 @@ def test_linear(device):
         octavo.linear(x, weight, out=x)
 
 
+def test_an_out_whose_leading_axes_do_not_merge(device):
+    weight = integers(8, 8, (128, 128), device)
+    x = torch.ones(4, 2, 8, device=device).transpose(0, 1)
+    overlapping = torch.zeros(100, device=device).as_strided((2, 4, 8), (8, 8, 1))
+    for out in (overlapping, overlapping[:1].expand(2, 4, 8)):
+        with pytest.raises(ValueError, match="out: expected each element to have its own address"):
+            octavo.linear(x, weight, out=out)
+    with pytest.raises(ValueError, match=r"out: .* overlaps x"):
+        octavo.linear(x, weight, out=x)
+
+
+def test_an_out_that_pytorch_treats_specially():
+    a, b = operands(4, 8, 128, "cpu")
+    with pytest.raises(ValueError, match="out: expected a plain tensor"):
+        octavo.matmul(a, b, out=torch.zeros(4, 8, dtype=torch.complex64).conj().imag)
+    with pytest.raises(ValueError, match="out: expected a tensor that needs no gradient"):
+        octavo.matmul(a, b, out=torch.zeros(4, 8, requires_grad=True))
+
+
 def test_python_types():
     x = torch.ones(4, 128)
     with pytest.raises(TypeError, match=r"weight: expected a QuantizedTensor.* got Tensor"):

@@ -48,7 +48,7 @@ def test_any_layout_matmul():
 @pytest.mark.parametrize(
     ("m", "n", "k", "dtype", "max_sms"),
     [
-        (5, 72, 1168, torch.bfloat16, 0),  # Every split, and a short last block of K.
+        (5, 72, 3088, torch.bfloat16, 0),  # Every split, laps of the ring, and a short end of K.
         (70, 131, 256, torch.float32, 0),  # An output that TMA cannot write.
         (264, 392, 656, torch.float16, 2),  # Many tiles a block, and odd tiles in pairs.
     ],

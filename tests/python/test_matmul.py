@@ -68,9 +68,10 @@ def test_any_block(backend_device, block, m):
     assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
 
 
-@pytest.mark.parametrize("block_rows", [32, 70])
-def test_activation_blocks_may_span_rows(backend_device, block_rows):
-    a = integers(70, 256, (block_rows, 128), backend_device)
+@pytest.mark.parametrize("m", [5, 270])
+@pytest.mark.parametrize("block_rows", [3, 128, 270])
+def test_activation_blocks_may_span_rows(backend_device, block_rows, m):
+    a = integers(m, 256, (block_rows, 128), backend_device)
     b = integers(40, 256, (128, 128), backend_device)
     assert_exact(octavo.matmul(a, b), a, b)
 
@@ -205,6 +206,24 @@ def test_batch_invariant_rows_do_not_depend_on_their_batch(backend_device):
     ]
     for result in results[1:]:
         assert_same_bits(result, results[0])
+
+
+def test_batch_invariant_rows_do_not_depend_on_their_layout(backend_device):
+    a, b = operands(3, 64, 1040, backend_device, make=normals)
+    scales = a.scales[:1]
+    batches = [
+        rows_of(a, slice(1)),
+        QuantizedTensor(a.codes[:1].expand(3, -1), scales.expand(3, -1), a.block),
+        QuantizedTensor(embed(a.codes, offset=1), a.scales, a.block),
+        QuantizedTensor(a.codes, a.scales[:2], (2, 128)),
+        QuantizedTensor(a.codes, scales, (3, 128)),
+    ]
+    first, *others = (
+        octavo.matmul(batch, b, batch_invariant=True, out_dtype=torch.float32)[0]
+        for batch in batches
+    )
+    for other in others:
+        assert_same_bits(other, first)
 
 
 @pytest.mark.parametrize("m", [3, 100])

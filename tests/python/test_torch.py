@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
 
 import octavo
 from octavo._quantize import unpack
-from support import assert_same_bits, normals, operands
+from support import assert_exact, assert_same_bits, normals, operands
 
 
 @pytest.mark.parametrize("shape", [(300,), (5, 300), (3, 5, 300), (0, 128)])
@@ -64,6 +65,30 @@ def test_compiles_once_with_m_dynamic(device):
         for got, want in zip(results, layer(x), strict=True):
             assert got.stride() == want.stride()
             assert_same_bits(got, want)
+
+
+def test_quantizing_a_parameter_lets_it_be_freed(device):
+    weight = torch.nn.Parameter(torch.randn(8, 128, device=device))
+    alive = weakref.ref(weight)
+    quantized = octavo.quantize(weight)
+    del weight
+    assert alive() is None
+    assert not quantized.scales.requires_grad
+
+
+def test_autograd_notices_that_out_was_overwritten(device):
+    out = torch.ones(4, 8, device=device)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    octavo.matmul(*operands(4, 8, 128, device), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_mode(device):
+    a, b = operands(4, 8, 128, device)
+    with torch.inference_mode():
+        out = octavo.matmul(a, b, out=torch.empty(4, 8, device=device))
+    assert_exact(out, a, b)
 
 
 def test_meta_tensors_give_shapes():

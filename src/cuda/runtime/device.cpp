@@ -1,7 +1,5 @@
 #include "cuda/runtime/device.hpp"
 
-#include <cuda.h>
-
 #include <algorithm>
 #include <string>
 #include <vector>
@@ -30,11 +28,21 @@ std::vector<DeviceInfo> query_devices() {
   return devices;
 }
 
-bool thread_has_context() {
-  static const auto get_current =
-      reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
-  CUcontext context = nullptr;
-  return get_current(&context) == CUDA_SUCCESS && context != nullptr;
+struct ContextFunctions {
+  decltype(&cuCtxGetCurrent) get = OCTAVO_DRIVER_FUNCTION(cuCtxGetCurrent);
+  decltype(&cuCtxSetCurrent) set = OCTAVO_DRIVER_FUNCTION(cuCtxSetCurrent);
+  decltype(&cuDevicePrimaryCtxGetState) state = OCTAVO_DRIVER_FUNCTION(cuDevicePrimaryCtxGetState);
+
+  bool is_in_use(int device_index) const {
+    unsigned flags = 0;
+    int active = 0;
+    return state(device_index, &flags, &active) == CUDA_SUCCESS && active != 0;
+  }
+};
+
+const ContextFunctions& contexts() {
+  static const ContextFunctions functions;
+  return functions;
 }
 
 }  // namespace
@@ -67,15 +75,21 @@ DeviceInfo device_info(int device_index) {
 }
 
 DeviceScope::DeviceScope(int device_index) : index_(device_index) {
-  check(cudaGetDevice(&previous_), "reading the current device");
+  check(cudaGetDevice(&previous_index_), "reading the current device");
+  contexts().get(&previous_context_);
   // A new thread has a current device but no context yet, and driver functions need one.
-  if (previous_ != index_ || !thread_has_context()) {
+  if (previous_index_ != index_ || previous_context_ == nullptr) {
     check(cudaSetDevice(index_), "selecting the device");
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has already loaded the functions.
 DeviceScope::~DeviceScope() {
-  if (previous_ != index_) cudaSetDevice(previous_);
+  // Selecting a device that the process has never used would take memory on it for a context.
+  if (previous_index_ != index_ && contexts().is_in_use(previous_index_)) {
+    cudaSetDevice(previous_index_);
+  }
+  if (previous_index_ != index_ || previous_context_ == nullptr) contexts().set(previous_context_);
 }
 
 }  // namespace octavo::gpu

@@ -1,6 +1,7 @@
 // Errors, driver functions and the current device.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 namespace octavo::gpu {
@@ -12,6 +13,8 @@ void check(cudaError_t status, const char* action);
 
 /// The driver is never linked, so that the library loads on machines without one.
 void* driver_function(const char* name);
+
+#define OCTAVO_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&(name))>(driver_function(#name))
 
 /// Makes a device current for a scope.
 class DeviceScope {
@@ -25,7 +28,8 @@ class DeviceScope {
 
  private:
   int index_;
-  int previous_ = 0;
+  int previous_index_ = 0;
+  CUcontext previous_context_ = nullptr;
 };
 
 }  // namespace octavo::gpu

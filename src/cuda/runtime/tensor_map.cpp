@@ -10,8 +10,7 @@
 namespace octavo::gpu {
 
 CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box) {
-  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      driver_function("cuTensorMapEncodeTiled"));
+  static const auto encode = OCTAVO_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   const int size = size_of(matrix.dtype);
   const std::array extents = {static_cast<cuuint64_t>(matrix.cols),
                               static_cast<cuuint64_t>(matrix.rows)};

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ Panel b;
   ptx::wait_for_prior_grid();
   const int block_cols = static_cast<int>(problem.a.block.cols);
-  const int token_tiles = ceil_div(problem.m(), kSide);
+  const int token_tiles = max(ceil_div(problem.m(), kSide), 1);
   const std::int64_t tiles = std::int64_t{token_tiles} * ceil_div(problem.n(), kSide);
 
   for (std::int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {

@@ -37,7 +37,8 @@ class StepScales {
   static constexpr int kColsPerScale = T::kSwapped ? 1 : T::kChannelsPerScale;
   static constexpr int kColScales =
       kColsPerScale == 1 ? 2 * T::kFragments : T::kCols / kColsPerScale;
-  static constexpr int kLoadWidth = kColsPerScale == 1 ? 2 : (kColScales == 1 ? 1 : 4);
+  static constexpr int kWidestLoad = kColScales == 1 ? 1 : 4;
+  static constexpr int kLoadWidth = kColsPerScale == 1 ? 2 : kWidestLoad;
 
   float row_[2];
   Pack<float, kLoadWidth> col_[ceil_div(kColScales, kLoadWidth)];

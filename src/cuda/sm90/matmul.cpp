@@ -37,13 +37,12 @@ sm90::Inputs make_inputs(const MatmulProblem& problem, const plan::Choice& choic
   const bool pair_shares_weights = choice.multicast == plan::Multicast::weights;
   const bool weights_read_once = grid.token_tiles <= (pair_shares_weights ? 2 : 1);
   const int block_cols = static_cast<int>(problem.b.block.cols);
-  ConstQuantized a = problem.a;
-  if (a.scales.rows == 1) a.scales.row_stride = 0;  // One block holds every token.
   const int rows_per_block = shape.channels / (pair_shares_weights ? 2 : 1);
   return {
-      .tokens = make_operand(a, shape.tokens, pair_shares_tokens, false),
+      .tokens = make_operand(problem.a, shape.tokens, pair_shares_tokens, false),
       .weights = make_operand(problem.b, shape.channels, pair_shares_weights, weights_read_once),
       .channels = problem.n(),
+      .tokens_per_block = Divisor(static_cast<int>(problem.a.block.rows)),
       .channels_per_block = Divisor(static_cast<int>(problem.b.block.rows)),
       .steps_per_scale = Divisor(ceil_div(block_cols, shape.k_per_scale)),
       .layout = choice.layout(),
@@ -78,7 +77,8 @@ void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
 
   if (shape.family == plan::Family::split_k) {
     const sm90::SplitKParams params{inputs, output, plan::SplitKSchedule(grid, choice.split)};
-    return launch_kernel(choice.kernel, params, launch_shape, device, context.stream);
+    launch_kernel(choice.kernel, params, launch_shape, device, context.stream);
+    return;
   }
   const bool stores_panels = tma_can_write(problem.out);
   const Box panel{plan::kWarpRows, panel_cols(shape), swizzles_panels(shape)};

@@ -27,9 +27,10 @@ struct Operand {
 };
 
 struct Inputs {
-  Operand tokens;  ///< Its scales have a row for every token.
+  Operand tokens;
   Operand weights;
   int channels;
+  Divisor tokens_per_block;
   Divisor channels_per_block;
   Divisor steps_per_scale;  ///< Scaling steps along K that one scale block spans.
   plan::SharedLayout layout;

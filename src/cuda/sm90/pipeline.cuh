@@ -28,7 +28,8 @@ class Pipeline {
         first_barriers_(end_slot_),
         end_barriers_(first_barriers_ + layout_.stages * kBarrierPairBytes),
         to_peer_(sharers_ == 2
-                     ? ptx::peer_address(seat.shared_at(0), blockIdx.x % 2 ^ 1) - first_stage_
+                     ? ptx::peer_address(seat.shared_at(0), 1 - static_cast<int>(blockIdx.x % 2)) -
+                           first_stage_
                      : 0) {}
 
   /// One thread calls this, before `ptx::publish_barriers`.

@@ -32,8 +32,7 @@ class ScaleProducer {
   }
 
   __device__ void load(const plan::Tile& tile) {
-    const ConstMatrix& token_scales = inputs_.tokens.scales;
-    const float* tokens = element<float>(token_scales, tile.first_token + row_, 0);
+    const float* tokens = token_row(tile.first_token + row_);
     const float* channels = channel_row(tile.first_channel + row_ * T::kChannelsPerScale);
 
     for (int block = tile.first_block; block < tile.end_block; ++block, pipeline_.advance()) {
@@ -44,7 +43,7 @@ class ScaleProducer {
         if (step < tile.end_block * T::kStepsPerStage) {
           float* slot = pipeline_.scales(ahead_);
           const int column = column_of(step);
-          fetch_tokens(slot, tokens + column * token_scales.col_stride, tile.tokens);
+          fetch_tokens(slot, tokens, tile, column);
           fetch_channels(slot + T::kTokens, channels, tile, column);
         }
         ptx::arrive_after_floats(pipeline_.full());
@@ -65,6 +64,10 @@ class ScaleProducer {
                static_cast<int>(inputs_.weights.scales.cols) - 1);
   }
 
+  __device__ const float* token_row(int token) const {
+    return element<float>(inputs_.tokens.scales, inputs_.tokens_per_block.quotient(token), 0);
+  }
+
   /// Channels past the edge borrow the last scale.
   __device__ const float* channel_row(int channel) const {
     const int row = inputs_.channels_per_block.quotient(min(channel, inputs_.channels - 1));
@@ -72,16 +75,24 @@ class ScaleProducer {
   }
 
   /// Tokens past the edge keep a stale scale, which reaches only results that are never stored.
-  __device__ void fetch_tokens(float* slot, const float* source, int tokens) const {
+  __device__ void fetch_tokens(float* slot, const float* first_row, const plan::Tile& tile,
+                               int column) const {
+    const std::int64_t offset = column * inputs_.tokens.scales.col_stride;
     const std::int64_t pitch = kRowsPerCopy * inputs_.tokens.scales.row_stride;
-    if (tokens == T::kTokens) {
+    const float* source = first_row + offset;
+    if (inputs_.tokens_per_block.value() > 1) {
+#pragma unroll 1
+      for (int i = row_; i < tile.tokens; i += kRowsPerCopy) {
+        ptx::load_float(slot + i, token_row(tile.first_token + i) + offset);
+      }
+    } else if (tile.tokens == T::kTokens) {
 #pragma unroll
       for (int i = 0; i < T::kTokens; i += kRowsPerCopy, source += pitch) {
         ptx::load_float(slot + row_ + i, source);
       }
     } else {
 #pragma unroll 1
-      for (int i = row_; i < tokens; i += kRowsPerCopy, source += pitch) {
+      for (int i = row_; i < tile.tokens; i += kRowsPerCopy, source += pitch) {
         ptx::load_float(slot + i, source);
       }
     }
