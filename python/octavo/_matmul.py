@@ -75,7 +75,7 @@ def explain_matmul(
     The text is for people, and may change between releases.
     """
     arguments = (*unpack("a", a), *unpack("b", b), None, batch_invariant, max_sms or 0)
-    lines: str = _native.ops.list_plans(*arguments, torch.bfloat16)
+    lines: str = _native.list_plans(*arguments, torch.bfloat16)
     return lines.partition("\n")[0]
 
 

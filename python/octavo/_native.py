@@ -1,5 +1,6 @@
 """Loads the compiled operators, and tells PyTorch's tracers what each returns."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,29 @@ def _library() -> Path:
 torch.ops.load_library(str(_library()))
 
 ops = torch.ops.octavo
-# Resolved once: looking up an overload costs a share of each call's few microseconds.
-quantize = ops.quantize.default
-dequantize = ops.dequantize.default
-matmul = ops.matmul.default
-matmul_out = ops.matmul_out.default
-linear = ops.linear.default
-linear_out = ops.linear_out.default
+
+
+def _caller(operator: Callable[..., object]) -> Callable[..., Any]:
+    def call(*arguments: object) -> object:
+        try:
+            return operator(*arguments)
+        except RuntimeError as error:
+            # Some PyTorch versions pass on a refused argument as ValueError, and others do not.
+            if re.match(r"[\w.]+: expected ", str(error)):
+                raise ValueError(str(error)) from None
+            raise
+
+    return call
+
+
+# Each overload is looked up once, as that costs a share of a call's few microseconds.
+quantize = _caller(ops.quantize.default)
+dequantize = _caller(ops.dequantize.default)
+matmul = _caller(ops.matmul.default)
+matmul_out = _caller(ops.matmul_out.default)
+linear = _caller(ops.linear.default)
+linear_out = _caller(ops.linear_out.default)
+list_plans = _caller(ops.list_plans.default)
 
 
 def _fake_quantize(
@@ -41,7 +58,7 @@ def _fake_quantize(
     if not column_major:
         return codes, x.new_empty(shape, dtype=torch.float32)
     strides: list[int] = []
-    rows = 1
+    rows: Any = 1  # An int, or a symbol for one.
     for size in reversed(shape[:-1]):
         strides.insert(0, rows)
         rows *= torch.sym_max(size, 1)
@@ -81,15 +98,15 @@ def _fake_linear(*arguments: Any) -> Tensor | None:
 
 
 _registrations = torch.library.Library("octavo", "FRAGMENT")
-_fakes: dict[Any, Callable[..., Any]] = {
-    quantize: _fake_quantize,
-    dequantize: _fake_dequantize,
-    matmul: _fake_matmul,
-    matmul_out: _fake_matmul,
-    linear: _fake_linear,
-    linear_out: _fake_linear,
+_fakes: dict[str, Callable[..., Any]] = {
+    "quantize": _fake_quantize,
+    "dequantize": _fake_dequantize,
+    "matmul": _fake_matmul,
+    "matmul_out": _fake_matmul,
+    "linear": _fake_linear,
+    "linear_out": _fake_linear,
 }
-for _operator, _fake in _fakes.items():
-    torch.library.register_fake(_operator, _fake, lib=_registrations)
+for _name, _fake in _fakes.items():
+    torch.library.register_fake(f"octavo::{_name}", _fake, lib=_registrations)
     # By default a result would join the autograd graph, and keep an unquantised weight alive.
-    _registrations.impl(_operator, torch.library.fallthrough_kernel, "Autograd")
+    _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")

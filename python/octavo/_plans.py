@@ -31,6 +31,6 @@ def all_plans(
     a: QuantizedTensor, b: QuantizedTensor, *, batch_invariant: bool = False, max_sms: int = 0
 ) -> Sequence[Plan]:
     options = (None, batch_invariant, max_sms)
-    text = _native.ops.list_plans(*unpack("a", a), *unpack("b", b), *options, torch.bfloat16)
+    text = _native.list_plans(*unpack("a", a), *unpack("b", b), *options, torch.bfloat16)
     _chosen, *lines = text.splitlines()
     return [Plan(index, line, batch_invariant, max_sms) for index, line in enumerate(lines)]
