@@ -45,7 +45,7 @@ struct Layer {
     return out;
   }
 
-  /// Has `compute` fill `out`, by way of a copy if its leading axes do not merge into rows.
+  /// Has `compute` fill `out`, by way of a copy if it has no view.
   template <class Compute>
   void deliver(Tensor out, Compute compute) const {
     check_sizes({"out"}, out, out_shape);

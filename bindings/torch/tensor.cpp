@@ -7,6 +7,7 @@
 #include <string>
 
 #include "numeric/integer.hpp"
+#include "numeric/view.hpp"
 #include "octavo/error.hpp"
 
 namespace octavo::binding {
@@ -119,31 +120,37 @@ std::optional<Matrix> Call::try_view(const Name& name, const Tensor& tensor, DTy
   const Sizes sizes = tensor.sizes();
   const Sizes strides = tensor.strides();
   Matrix matrix{tensor.data_ptr(), dtype, 1, sizes.back(), sizes.back(), strides.back()};
-  bool merges = true;
+  // A tensor mapped from a checkpoint can start at any byte.
+  bool viewable = reinterpret_cast<std::uintptr_t>(matrix.data) % size_of(dtype) == 0;
   for (int axis = static_cast<int>(sizes.size()) - 2; axis >= 0; --axis) {
     if (matrix.rows == 1 && (sizes[axis] != 1 || axis + 2 == std::ssize(sizes))) {
       matrix.row_stride = strides[axis];
     }
-    merges = merges && (sizes[axis] == 1 || strides[axis] == matrix.rows * matrix.row_stride);
+    viewable = viewable && (sizes[axis] == 1 || strides[axis] == matrix.rows * matrix.row_stride);
     matrix.rows *= sizes[axis];
   }
-  if (merges || matrix.rows == 0 || matrix.cols == 0) return matrix;
+  if (viewable || matrix.rows == 0 || matrix.cols == 0) return matrix;
   return std::nullopt;
 }
 
 Matrix Call::view(const Name& name, const Tensor& tensor, DType dtype) {
   viewed_.emplace_back(name, tensor);
   std::optional<Matrix> matrix = try_view(name, tensor, dtype);
-  if (!matrix) matrix = try_view(name, keep(torch::stable::contiguous(tensor)), dtype);
-  return matrix.value_or(Matrix{});  // A contiguous tensor always has a view.
+  if (!matrix) matrix = try_view(name, copy(tensor), dtype);
+  return matrix.value_or(Matrix{});  // A fresh copy always has a view.
+}
+
+const Tensor& Call::copy(const Tensor& tensor, Shape strides) {
+  Tensor& result =
+      copies_.emplace_back(empty(tensor.sizes(), tensor.scalar_type(), std::move(strides)));
+  torch::stable::copy_(result, tensor);
+  return result;
 }
 
 Matrix Call::aligned_copy(const Name& name, const Tensor& codes) {
   const std::int64_t pitch = round_up(codes.sizes().back(), 16);
   const Shape strides = contiguous_strides(with_last_axis(codes.sizes(), pitch));
-  Tensor copy = keep(empty(codes.sizes(), codes.scalar_type(), strides));
-  torch::stable::copy_(copy, codes);
-  Matrix matrix = view(name, copy, DType::fp8);
+  Matrix matrix = view(name, copy(codes, strides), DType::fp8);
   matrix.row_stride = pitch;  // A vector has no stride that says so.
   return matrix;
 }

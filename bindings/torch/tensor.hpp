@@ -45,7 +45,7 @@ class Call {
 
   const Context& context() const { return context_; }
 
-  /// The tensor with its leading axes merged into rows, if its strides allow that.
+  /// The tensor with its leading axes merged into rows, if its strides and alignment allow that.
   std::optional<Matrix> try_view(const Name& name, const Tensor& tensor, DType dtype) const;
 
   /// These fall back on a contiguous copy, which lives as long as the call.
@@ -66,7 +66,7 @@ class Call {
  private:
   static constexpr int kMostTensors = 8;
 
-  const Tensor& keep(Tensor copy) { return copies_.emplace_back(std::move(copy)); }
+  const Tensor& copy(const Tensor& tensor, Shape strides = {});
 
   Name leader_name_;
   torch::stable::Device device_;

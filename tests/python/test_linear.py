@@ -26,6 +26,21 @@ def test_ragged_and_strided(backend_device, k):
     assert_same_bits(out, octavo.matmul(octavo.quantize(x), weight, bias, out_dtype=torch.float32))
 
 
+def test_tensors_mapped_from_a_file_at_any_byte():
+    def misaligned(tensor):
+        data = bytearray(1 + tensor.nbytes)
+        view = torch.frombuffer(data, dtype=tensor.dtype, offset=1).view(tensor.shape)
+        assert view.data_ptr() % 2
+        return view.copy_(tensor)
+
+    x, weight, bias = torch.randn(3, 128), torch.randn(8, 128), torch.randn(8)
+    want = octavo.linear(x, octavo.quantize(weight), bias)
+    w = octavo.quantize(misaligned(weight))
+    w = octavo.QuantizedTensor(w.codes, misaligned(w.scales), w.block)
+    out = misaligned(torch.zeros(3, 8))
+    assert_same_bits(octavo.linear(misaligned(x), w, misaligned(bias), out=out), want)
+
+
 def test_stays_near_the_unquantized_product(device):
     x = torch.randn(16, 1024, device=device)
     weight = torch.randn(256, 1024, device=device)
