@@ -31,8 +31,9 @@ struct Shape {
   std::vector<Sample> samples;
 };
 
-constexpr std::array<std::pair<const char*, float Calibration::*>, 5> kShared = {{
+constexpr std::array<std::pair<const char*, float Calibration::*>, 6> kShared = {{
     {"memory_bytes", &Calibration::memory_bytes},
+    {"rereading", &Calibration::rereading},
     {"latency", &Calibration::latency},
     {"crowding", &Calibration::crowding},
     {"reduction_by_rank", &Calibration::reduction_by_rank},

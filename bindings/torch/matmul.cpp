@@ -17,6 +17,7 @@ namespace octavo::binding {
 namespace {
 
 using std::int64_t;
+using OutDtype = std::optional<ScalarType>;
 
 /// What `matmul` and `linear` share: the weights, the options, and the way out.
 struct Layer {
@@ -38,7 +39,8 @@ struct Layer {
 
   /// Has `compute` fill a new tensor.
   template <class Compute>
-  Tensor deliver(ScalarType type, Compute compute) const {
+  Tensor deliver(OutDtype wanted, Compute compute) const {
+    const ScalarType type = wanted.value_or(default_type);
     const DType dtype = float_dtype_of({"out_dtype"}, type);
     Tensor out = call.empty(out_shape, type);
     compute(call.view({"out"}, out, dtype));
@@ -62,14 +64,15 @@ struct Layer {
   ConstQuantized weight;
   MatmulOptions options;
   Shape out_shape;
+  ScalarType default_type = ScalarType::BFloat16;
 };
 
 /// Reads a matmul's arguments, then leaves the rest to `kFinish`.
-template <auto kFinish, class... Rest>
+template <auto kFinish, class Result, class... Rest>
 auto matmul_op(const Tensor& a, const Tensor& a_scales, int64_t a_block_rows, int64_t a_block_cols,
                const Tensor& b, const Tensor& b_scales, int64_t b_block_rows, int64_t b_block_cols,
-               const std::optional<Tensor>& bias, bool batch_invariant, int64_t max_sms,
-               const Rest&... rest) {
+               const Result& result, const std::optional<Tensor>& bias, bool batch_invariant,
+               int64_t max_sms, Rest... rest) {
   Call call({"a", "codes"}, a);
   ConstQuantized activations = call.quantized("a", a, a_scales, {a_block_rows, a_block_cols});
   if (crosses_matrices(a.sizes(), activations.block)) {
@@ -83,7 +86,7 @@ auto matmul_op(const Tensor& a, const Tensor& a_scales, int64_t a_block_rows, in
       !plan::tma_can_read(activations.codes)) {
     activations.codes = call.aligned_copy({"a", "codes"}, a);
   }
-  return kFinish(activations, layer, rest...);
+  return kFinish(activations, layer, result, rest...);
 }
 
 template <class Result>
@@ -94,7 +97,7 @@ auto multiply(const ConstQuantized& a, const Layer& layer, const Result& result)
 }
 
 /// One line for the chosen plan, then one for every plan that `run_plan` can force.
-std::string list_plans(const ConstQuantized& a, const Layer& layer, ScalarType type) {
+std::string list_plans(const ConstQuantized& a, const Layer& layer, OutDtype type) {
   std::string lines;
   layer.deliver(type, [&](const Matrix& out) {
     const Context& context = layer.call.context();
@@ -117,12 +120,13 @@ void run_plan(const ConstQuantized& a, const Layer& layer, const Tensor& result,
 
 template <class Result>
 auto linear_op(const Tensor& x, const Tensor& weight, const Tensor& scales, int64_t block_rows,
-               int64_t block_cols, const std::optional<Tensor>& bias, bool batch_invariant,
-               int64_t max_sms, const Result& result) {
+               int64_t block_cols, const Result& result, const std::optional<Tensor>& bias,
+               bool batch_invariant, int64_t max_sms) {
   Call call({"x"}, x);
   const ConstMatrix activations = call.floats({"x"}, x);
   Layer layer(call, x, "weight", weight, scales, {block_rows, block_cols});
   layer.set_options(bias, batch_invariant, max_sms);
+  layer.default_type = x.scalar_type();
   const std::size_t bytes = linear_workspace_bytes(activations, layer.weight);
   // PyTorch's allocator orders reuse by stream, so this may be freed while the kernels still run.
   const Tensor workspace = call.empty({static_cast<int64_t>(bytes)}, ScalarType::Byte);
@@ -133,33 +137,32 @@ auto linear_op(const Tensor& x, const Tensor& weight, const Tensor& scales, int6
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("matmul", TORCH_BOX(&(matmul_op<multiply<ScalarType>, ScalarType>)));
+  library.impl("matmul", TORCH_BOX(&(matmul_op<multiply<OutDtype>, OutDtype>)));
   library.impl("matmul_out", TORCH_BOX(&(matmul_op<multiply<Tensor>, Tensor>)));
-  library.impl("list_plans", TORCH_BOX(&(matmul_op<list_plans, ScalarType>)));
+  library.impl("list_plans", TORCH_BOX(&(matmul_op<list_plans, OutDtype>)));
   library.impl("run_plan", TORCH_BOX(&(matmul_op<run_plan, Tensor, int64_t>)));
-  library.impl("linear", TORCH_BOX(&linear_op<ScalarType>));
+  library.impl("linear", TORCH_BOX(&linear_op<OutDtype>));
   library.impl("linear_out", TORCH_BOX(&linear_op<Tensor>));
 }
 
 }  // namespace
 
+// PyTorch takes a fraction of a microsecond to parse each argument, and a whole one for a dtype.
+// So the options come last, where most calls leave them out, and the usual dtype is None.
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
-  const std::string layer =
-      "Tensor b, Tensor b_scales, SymInt b_block_rows, SymInt b_block_cols, Tensor? bias, "
-      "bool batch_invariant, int max_sms, ";
+  const std::string b = "Tensor b, Tensor b_scales, SymInt b_block_rows, SymInt b_block_cols, ";
   const std::string quantized =
-      "(Tensor a, Tensor a_scales, SymInt a_block_rows, SymInt a_block_cols, " + layer;
-  const std::string unquantized = "(Tensor x, " + layer;
-  for (const std::string& schema : {
-           "matmul" + quantized + "ScalarType out_dtype) -> Tensor",
-           "matmul_out" + quantized + "Tensor(a!) out) -> ()",
-           "list_plans" + quantized + "ScalarType out_dtype) -> str",
-           "run_plan" + quantized + "Tensor(a!) out, int index) -> ()",
-           "linear" + unquantized + "ScalarType out_dtype) -> Tensor",
-           "linear_out" + unquantized + "Tensor(a!) out) -> ()",
-       }) {
-    library.def(schema.c_str());
-  }
+      "(Tensor a, Tensor a_scales, SymInt a_block_rows, SymInt a_block_cols, " + b;
+  const std::string unquantized = "(Tensor x, " + b;
+  const std::string options = "Tensor? bias=None, bool batch_invariant=False, int max_sms=0";
+  const std::string returning = "ScalarType? out_dtype, " + options;
+  const std::string filling = "Tensor(a!) out, " + options;
+  library.def(("matmul" + quantized + returning + ") -> Tensor").c_str());
+  library.def(("matmul_out" + quantized + filling + ") -> ()").c_str());
+  library.def(("list_plans" + quantized + returning + ") -> str").c_str());
+  library.def(("run_plan" + quantized + filling + ", int index=0) -> ()").c_str());
+  library.def(("linear" + unquantized + returning + ") -> Tensor").c_str());
+  library.def(("linear_out" + unquantized + filling + ") -> ()").c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(octavo, CPU, library) { implement(library); }

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <span>
 #include <string>
 
 #include "numeric/integer.hpp"
@@ -107,9 +108,7 @@ void check_axes(const Name& name, const Tensor& tensor, std::int64_t least, std:
 }
 
 Call::Call(const Name& name, const Tensor& leader)
-    : leader_name_(name), device_(leader.device()), context_(context_of(device_)) {
-  viewed_.reserve(kMostTensors);
-}
+    : leader_name_(name), device_(leader.device()), context_(context_of(device_)) {}
 
 std::optional<Matrix> Call::try_view(const Name& name, const Tensor& tensor, DType dtype) const {
   if (const torch::stable::Device device = tensor.device(); !(device == device_)) {
@@ -134,7 +133,7 @@ std::optional<Matrix> Call::try_view(const Name& name, const Tensor& tensor, DTy
 }
 
 Matrix Call::view(const Name& name, const Tensor& tensor, DType dtype) {
-  viewed_.emplace_back(name, tensor);
+  viewed_.at(viewed_count_++) = {name, &tensor};
   std::optional<Matrix> matrix = try_view(name, tensor, dtype);
   if (!matrix) matrix = try_view(name, copy(tensor), dtype);
   return matrix.value_or(Matrix{});  // A fresh copy always has a view.
@@ -150,7 +149,7 @@ const Tensor& Call::copy(const Tensor& tensor, Shape strides) {
 Matrix Call::aligned_copy(const Name& name, const Tensor& codes) {
   const std::int64_t pitch = round_up(codes.sizes().back(), 16);
   const Shape strides = contiguous_strides(with_last_axis(codes.sizes(), pitch));
-  Matrix matrix = view(name, copy(codes, strides), DType::fp8);
+  Matrix matrix = try_view(name, copy(codes, strides), DType::fp8).value_or(Matrix{});
   matrix.row_stride = pitch;  // A vector has no stride that says so.
   return matrix;
 }
@@ -160,8 +159,8 @@ void Call::check_apart(const Name& name, const Tensor& out) const {
     ops::refuse(name, "expected each element to have its own address, got strides ",
                 to_text(out.strides()));
   }
-  for (const auto& [other_name, other] : viewed_) {
-    ops::check_writable(name, span_of(out), {{other_name, span_of(other)}});
+  for (const auto& [other_name, other] : std::span(viewed_).first(viewed_count_)) {
+    ops::check_writable(name, span_of(out), {{other_name, span_of(*other)}});
   }
 }
 

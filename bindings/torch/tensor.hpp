@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -37,7 +38,8 @@ Shape scales_shape(Sizes codes, const Block& block);
 /// Whether a block would span two matrices of a stack, were the stack read as one tall matrix.
 bool crosses_matrices(Sizes codes, const Block& block);
 
-/// One call's device and stream. Every tensor of the call passes through it.
+/// One call's device and stream. Every tensor of the call passes through it, and must stay in
+/// place until `check_apart`.
 class Call {
  public:
   /// The call runs where `leader` lies, on that device's current stream.
@@ -71,7 +73,8 @@ class Call {
   Name leader_name_;
   torch::stable::Device device_;
   Context context_;
-  std::vector<std::pair<Name, Tensor>> viewed_;
+  std::array<std::pair<Name, const Tensor*>, kMostTensors> viewed_{};
+  int viewed_count_ = 0;
   std::vector<Tensor> copies_;
 };
 

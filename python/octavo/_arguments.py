@@ -18,6 +18,8 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
 
 def resolve_block(block: Block, shape: Sequence[int]) -> tuple[int, int]:
     """`B` means `(1, B)`, and `None` the whole axis."""
+    if type(block) is int and block > 0:  # The usual case, kept quick.
+        return 1, block
     sizes = block if isinstance(block, (tuple, list)) else (1, block)
     if len(sizes) != 2:
         raise ValueError(f"block: expected a width or (rows, cols), got {block!r}")

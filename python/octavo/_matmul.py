@@ -28,12 +28,13 @@ def matmul(
         batch_invariant: Make a row's bits independent of the other rows and of their number.
         max_sms: The most SMs that the matmul occupies.
     """
-    arguments = (*unpack("a", a), *unpack("b", b), bias, batch_invariant, max_sms or 0)
+    operands = unpack("a", a) + unpack("b", b)
+    options = (bias, batch_invariant, max_sms or 0) if batch_invariant or max_sms else (bias,)
     if out is None:
-        result: Tensor = _native.matmul(*arguments, out_dtype or torch.bfloat16)
+        result: Tensor = _native.matmul(*operands, out_dtype, *options)
         return result
     _claim(out, out_dtype)
-    _native.matmul_out(*arguments, out)
+    _native.matmul_out(*operands, out, *options)
     return out
 
 
@@ -54,12 +55,12 @@ def linear(
     """
     if not isinstance(x, Tensor):
         raise wrong_type("x", "a tensor", x)
-    arguments = (x, *unpack("weight", weight), bias, batch_invariant, max_sms or 0)
+    options = (bias, batch_invariant, max_sms or 0) if batch_invariant or max_sms else (bias,)
     if out is None:
-        result: Tensor = _native.linear(*arguments, out_dtype or x.dtype)
+        result: Tensor = _native.linear(x, *unpack("weight", weight), out_dtype, *options)
         return result
     _claim(out, out_dtype)
-    _native.linear_out(*arguments, out)
+    _native.linear_out(x, *unpack("weight", weight), out, *options)
     return out
 
 
@@ -74,8 +75,8 @@ def explain_matmul(
 
     The text is for people, and may change between releases.
     """
-    arguments = (*unpack("a", a), *unpack("b", b), None, batch_invariant, max_sms or 0)
-    lines: str = _native.list_plans(*arguments, torch.bfloat16)
+    options = (None, batch_invariant, max_sms or 0)
+    lines: str = _native.list_plans(*unpack("a", a), *unpack("b", b), None, *options)
     return lines.partition("\n")[0]
 
 

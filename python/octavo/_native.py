@@ -1,7 +1,7 @@
 """Loads the compiled operators, and tells PyTorch's tracers what each returns."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -65,36 +65,40 @@ def _fake_quantize(
     return codes, x.new_empty_strided(shape, [*strides, (rows + 3) // 4 * 4], dtype=torch.float32)
 
 
-def _fake_result(names: str, arguments: Sequence[Any], shape: Sequence[int]) -> Tensor | None:
-    """`names` are the tensor arguments'. The last argument is the result's type, or else `out`."""
-    # One meta tensor among real ones brings a call here, and must not yield uninitialised memory.
-    tensors = [each for each in arguments if each is None or isinstance(each, Tensor)]
-    (first_name, first), *others = zip(names.split(), tensors, strict=False)
-    assert first is not None
+def _check_devices(names: str, *arguments: object) -> None:
+    """One meta tensor among real ones brings a call here, and must not yield garbage."""
+    named = zip(names.split(), arguments, strict=False)
+    (first_name, first), *others = [(name, x) for name, x in named if isinstance(x, Tensor)]
     for name, tensor in others:
-        if tensor is not None and tensor.device != first.device:
+        if tensor.device != first.device:
             raise ValueError(
                 f"{name}: expected a tensor on {first.device} like {first_name}, "
                 f"got one on {tensor.device}"
             )
-    result = arguments[-1]
-    return None if isinstance(result, Tensor) else first.new_empty(shape, dtype=result)
 
 
-def _fake_dequantize(*arguments: Any) -> Tensor | None:
-    return _fake_result("x.codes x.scales", arguments, arguments[0].shape)
+def _fake_dequantize(
+    codes: Tensor, scales: Tensor, _rows: int, _cols: int, dtype: torch.dtype
+) -> Tensor:
+    _check_devices("x.codes x.scales", codes, scales)
+    return codes.new_empty(codes.shape, dtype=dtype)
 
 
-def _fake_matmul(*arguments: Any) -> Tensor | None:
-    a, b = arguments[0], arguments[4]
-    names = "a.codes a.scales b.codes b.scales bias out"
-    return _fake_result(names, arguments, (*a.shape[:-1], b.shape[0]))
+def _fake_product(x: Tensor, default: torch.dtype, weight: Tensor, *rest: Any) -> Tensor | None:
+    _scales, _rows, _cols, result, *_options = rest
+    if isinstance(result, Tensor):
+        return None
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=result or default)
 
 
-def _fake_linear(*arguments: Any) -> Tensor | None:
-    x, weight = arguments[:2]
-    names = "x weight.codes weight.scales bias out"
-    return _fake_result(names, arguments, (*x.shape[:-1], weight.shape[0]))
+def _fake_matmul(a: Tensor, scales: Tensor, _rows: int, _cols: int, *layer: Any) -> Tensor | None:
+    _check_devices("a.codes a.scales b.codes b.scales _ _ out bias", a, scales, *layer)
+    return _fake_product(a, torch.bfloat16, *layer)
+
+
+def _fake_linear(x: Tensor, *layer: Any) -> Tensor | None:
+    _check_devices("x weight.codes weight.scales _ _ out bias", x, *layer)
+    return _fake_product(x, x.dtype, *layer)
 
 
 _registrations = torch.library.Library("octavo", "FRAGMENT")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from octavo import _native
@@ -23,7 +22,7 @@ class Plan:
         self, a: QuantizedTensor, b: QuantizedTensor, out: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         options = (bias, self.batch_invariant, self.max_sms)
-        _native.ops.run_plan(*unpack("a", a), *unpack("b", b), *options, out, self.index)
+        _native.ops.run_plan(*unpack("a", a), *unpack("b", b), out, *options, self.index)
         return out
 
 
@@ -31,6 +30,6 @@ def all_plans(
     a: QuantizedTensor, b: QuantizedTensor, *, batch_invariant: bool = False, max_sms: int = 0
 ) -> Sequence[Plan]:
     options = (None, batch_invariant, max_sms)
-    text = _native.list_plans(*unpack("a", a), *unpack("b", b), *options, torch.bfloat16)
+    text = _native.list_plans(*unpack("a", a), *unpack("b", b), None, *options)
     _chosen, *lines = text.splitlines()
     return [Plan(index, line, batch_invariant, max_sms) for index, line in enumerate(lines)]

@@ -68,11 +68,14 @@ def quantize(
         raise wrong_type("x", "a tensor", x)
     check_choice("scale_format", scale_format, ("fp32", "ue8m0"))
     check_choice("scale_layout", scale_layout, ("row_major", "column_major"))
-    rows, cols = resolve_block(block, x.shape)
     codes, scales = _native.quantize(
-        x, rows, cols, floor, scale_format == "ue8m0", scale_layout == "column_major"
+        x,
+        *resolve_block(block, x.shape),
+        floor,
+        scale_format == "ue8m0",
+        scale_layout == "column_major",
     )
-    return QuantizedTensor(codes, scales, (rows, cols))
+    return QuantizedTensor(codes, scales, block)
 
 
 def dequantize(x: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -6,8 +6,9 @@
 
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
-#include "octavo/quantize.hpp"
 #include "ops/matmul.hpp"
+#include "ops/quantize.hpp"
+#include "ops/target.hpp"
 #include "ops/validate.hpp"
 
 namespace octavo {
@@ -77,6 +78,7 @@ void linear(const ConstMatrix& x, const ConstQuantized& weight, const Matrix& ou
   if (workspace.size() < scratch.bytes()) {
     ops::refuse({"workspace"}, "expected ", scratch.bytes(), " bytes, got ", workspace.size());
   }
+  if (workspace.data() == nullptr) ops::refuse({"workspace"}, "expected data, got a null pointer");
   ops::check_writable({"workspace"},
                       {workspace.data(), DType::fp8, 1, static_cast<std::int64_t>(scratch.bytes())},
                       {{{"x"}, x},
@@ -85,13 +87,14 @@ void linear(const ConstMatrix& x, const ConstQuantized& weight, const Matrix& ou
                        {{"bias"}, problem.bias},
                        {{"out"}, out}});
 
+  const Target target = ops::target_of(context);
   for (std::int64_t first = 0; first < x.rows; first += scratch.rows()) {
     const std::int64_t rows = std::min(scratch.rows(), x.rows - first);
     const Quantized activations = scratch.place(workspace, rows);
-    quantize(slice_rows(x, first, rows), activations, {}, context);
+    ops::run_quantize(slice_rows(x, first, rows), activations, {}, target, context);
     problem.a = activations;
     problem.out = slice_rows(out, first, rows);
-    ops::run_matmul(problem, context);
+    ops::run_plan(problem, plan::best_plan(problem, target), context);
   }
 }
 

@@ -72,15 +72,12 @@ void run_plan(const MatmulProblem& problem, const plan::MatmulPlan& plan, const 
   }
 }
 
-void run_matmul(const MatmulProblem& problem, const Context& context) {
-  run_plan(problem, plan::best_plan(problem, target_of(context)), context);
-}
-
 }  // namespace ops
 
 void matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,
             const MatmulOptions& options, const Context& context) {
-  ops::run_matmul(ops::check_matmul(a, b, out, options), context);
+  const MatmulProblem problem = ops::check_matmul(a, b, out, options);
+  ops::run_plan(problem, plan::best_plan(problem, ops::target_of(context)), context);
 }
 
 std::string explain_matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,

@@ -22,7 +22,4 @@ MatmulProblem check_matmul(const ConstQuantized& a, const ConstQuantized& b, con
 /// Runs one of the problem's own plans.
 void run_plan(const MatmulProblem& problem, const plan::MatmulPlan& plan, const Context& context);
 
-/// Plans and runs.
-void run_matmul(const MatmulProblem& problem, const Context& context);
-
 }  // namespace octavo::ops

@@ -1,4 +1,4 @@
-#include "octavo/quantize.hpp"
+#include "ops/quantize.hpp"
 
 #include <cmath>
 
@@ -11,6 +11,16 @@
 
 namespace octavo {
 
+void ops::run_quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options,
+                       const Target& target, const Context& context) {
+  if (is_empty(x)) return;
+  if (target.backend == Backend::reference) {
+    reference::quantize(x, out, options);
+  } else {
+    gpu::quantize(x, out, options, context);
+  }
+}
+
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options,
               const Context& context) {
   ops::check_floats({"x"}, x);
@@ -22,13 +32,7 @@ void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions&
     ops::refuse({"floor"}, "expected a finite value of at least ", kSmallestFloor, ", got ",
                 options.floor);
   }
-  const Target target = ops::target_of(context);
-  if (is_empty(x)) return;
-  if (target.backend == Backend::reference) {
-    reference::quantize(x, result, options);
-  } else {
-    gpu::quantize(x, result, options, context);
-  }
+  ops::run_quantize(x, result, options, ops::target_of(context), context);
 }
 
 void dequantize(const ConstQuantized& x, const Matrix& out, const Context& context) {

@@ -4,40 +4,41 @@
 namespace octavo::plan {
 
 const Calibration kH100Calibration = {
-    .memory_bytes = 3.129e+06F,
-    .latency = 1.257F,
-    .crowding = 0.02614F,
-    .reduction_by_rank = 0.1645F,
-    .reduction_by_size = 0.01910F,
+    .memory_bytes = 3.127e+06F,
+    .rereading = 0.3652F,
+    .latency = 1.100F,
+    .crowding = 0.02711F,
+    .reduction_by_rank = 0.1464F,
+    .reduction_by_size = 0.01670F,
     .pairings = {{
-        {0.6066F, 1.026e+07F, 0.3643F},
-        {1.046F, 9.188e+06F, 0.4286F},
-        {2.700e-07F, 1.623e+07F, 0.4034F},
+        {0.7954F, 1.091e+07F, 0.3667F},
+        {1.199F, 9.412e+06F, 0.4330F},
+        {2.493e-07F, 6.001e+07F, 0.3686F},
     }},
     .kernels = {{
-        {4.040F, 1.462F, 0.6730F},       // persistent tile=256x128 scales=128x128
-        {1.873F, 0.6871F, 0.5458F},      // persistent tile=192x128 scales=128x128
-        {2.978F, 1.670F, 0.4628F},       // persistent tile=128x192 scales=64x128
-        {3.307F, 1.174F, 0.4787F},       // persistent tile=128x176 scales=16x128
-        {2.711F, 1.512F, 0.4078F},       // persistent tile=128x160 scales=32x128
-        {3.273F, 0.6255F, 0.3012F},      // persistent tile=128x128 scales=128x128
-        {2.428F, 0.3258F, 0.2994F},      // persistent tile=128x96 scales=32x128
-        {2.446F, 0.2533F, 0.2223F},      // persistent tile=128x64 scales=64x128
-        {2.333F, 0.3780F, 0.1946F},      // persistent tile=64x128 scales=128x128
-        {2.148F, 0.4956F, 0.1770F},      // persistent tile=64x96 scales=32x128
-        {1.453F, 0.9047F, 0.1244F},      // persistent tile=64x64 scales=64x128
-        {0.8661F, 5.616F, 0.1155F},      // split_k tile=8x64 scales=64x128
-        {0.9272F, 2.445F, 0.1488F},      // split_k tile=16x64 scales=64x128
-        {1.183F, 1.015F, 0.1423F},       // split_k tile=32x64 scales=64x128
-        {2.420F, 1.258F, 0.1513F},       // split_k tile=48x64 scales=64x128
-        {2.348F, 1.448F, 0.1719F},       // split_k tile=64x64 scales=64x128
-        {2.797F, 2.236F, 0.2822F},       // split_k tile=64x128 scales=128x128
-        {3.243F, 2.549e-07F, 0.6663F},   // persistent tile=128x128 scales=1x128
-        {3.442F, 4.149e-07F, 0.9802F},   // persistent tile=128x128 scales=1x64
-        {3.438F, 1.499e-06F, 1.755F},    // persistent tile=128x128 scales=1x32
-        {1.094F, 4.384e-07F, 0.1623F},   // split_k tile=16x64 scales=1x128
-        {0.9332F, 1.564e-06F, 0.2351F},  // split_k tile=16x64 scales=1x64
-        {0.8869F, 1.151e-05F, 0.4320F},  // split_k tile=16x64 scales=1x32
+        {3.736F, 1.367F, 0.6774F},       // persistent tile=256x128 scales=128x128
+        {2.003F, 1.080F, 0.5360F},       // persistent tile=192x128 scales=128x128
+        {2.966F, 1.571F, 0.4643F},       // persistent tile=128x192 scales=64x128
+        {3.180F, 1.077F, 0.4791F},       // persistent tile=128x176 scales=16x128
+        {2.761F, 1.420F, 0.4046F},       // persistent tile=128x160 scales=32x128
+        {3.029F, 0.4901F, 0.3096F},      // persistent tile=128x128 scales=128x128
+        {2.646F, 0.5076F, 0.2789F},      // persistent tile=128x96 scales=32x128
+        {2.315F, 0.2894F, 0.2230F},      // persistent tile=128x64 scales=64x128
+        {2.322F, 0.4711F, 0.1928F},      // persistent tile=64x128 scales=128x128
+        {2.057F, 0.4560F, 0.1749F},      // persistent tile=64x96 scales=32x128
+        {1.252F, 0.9669F, 0.1307F},      // persistent tile=64x64 scales=64x128
+        {0.7542F, 5.391F, 0.1102F},      // split_k tile=8x64 scales=64x128
+        {0.6586F, 2.618F, 0.1458F},      // split_k tile=16x64 scales=64x128
+        {0.8772F, 0.7887F, 0.1492F},     // split_k tile=32x64 scales=64x128
+        {2.102F, 0.9443F, 0.1699F},      // split_k tile=48x64 scales=64x128
+        {2.605F, 1.382F, 0.1647F},       // split_k tile=64x64 scales=64x128
+        {2.858F, 2.777F, 0.2450F},       // split_k tile=64x128 scales=128x128
+        {3.109F, 3.461e-07F, 0.6674F},   // persistent tile=128x128 scales=1x128
+        {3.220F, 3.697e-07F, 0.9843F},   // persistent tile=128x128 scales=1x64
+        {3.314F, 1.344e-06F, 1.758F},    // persistent tile=128x128 scales=1x32
+        {0.9365F, 4.722e-07F, 0.1679F},  // split_k tile=16x64 scales=1x128
+        {0.6445F, 1.169e-06F, 0.2442F},  // split_k tile=16x64 scales=1x64
+        {0.7714F, 4.266e-06F, 0.4377F},  // split_k tile=16x64 scales=1x32
     }},
 };
 

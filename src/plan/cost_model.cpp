@@ -50,7 +50,10 @@ float predict_microseconds(const Request& request, const MatmulPlan& plan,
 
   const Calibration::Pairing& pairing = calibration.pairings.at(static_cast<int>(choice.multicast));
 
-  const float memory = ((m + n) * k + 2 * m * n) / calibration.memory_bytes;
+  // Split-K with several tiles of tokens measures as if some weights came from memory twice.
+  const float weight_reads =
+      shape.swapped() && grid.token_tiles > 1 ? 1 + calibration.rereading : 1;
+  const float memory = ((m + n * weight_reads) * k + 2 * m * n) / calibration.memory_bytes;
   const float l2 =
       (m * real(grid.channel_tiles) + n * real(grid.token_tiles)) * k / pairing.l2_bytes;
 

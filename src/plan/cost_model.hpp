@@ -24,6 +24,7 @@ struct Calibration {
   };
 
   float memory_bytes;       ///< Each microsecond, for the whole device.
+  float rereading;          ///< The share of weights that split-K reads again for more tokens.
   float latency;            ///< Before L2 delivers anything.
   float crowding;           ///< What another resident block adds to a stage, for each token.
   float reduction_by_rank;  ///< The cost of splitting K: for each block of the cluster,

@@ -29,15 +29,15 @@ def test_opcheck(device, name, monkeypatch):
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda x, y, **kw: allclose(x.float(), y.float(), **kw))
     a, b = operands(5, 136, 256, device)
-    layer = (*unpack("b", b), torch.randn(136, device=device), False, 0)
+    bias = torch.randn(136, device=device)
     x = torch.randn(5, 256, device=device)
     out = torch.zeros(5, 136, device=device)
     arguments = {
         "dequantize": (*unpack("a", a), torch.float16),
-        "matmul": (*unpack("a", a), *layer, torch.float16),
-        "matmul_out": (*unpack("a", a), *layer, out),
-        "linear": (x, *layer, torch.float16),
-        "linear_out": (x, *layer, out),
+        "matmul": (*unpack("a", a), *unpack("b", b), torch.float16, bias, True, 4),
+        "matmul_out": (*unpack("a", a), *unpack("b", b), out, bias),
+        "linear": (x, *unpack("b", b), None),
+        "linear_out": (x, *unpack("b", b), out, None, True),
     }
     torch.library.opcheck(getattr(torch.ops.octavo, name), arguments[name])
 

@@ -71,6 +71,7 @@ def measure_host_times(device: torch.device) -> dict[str, float]:
         "quantize": partial(octavo.quantize, x),
         "matmul": partial(octavo.matmul, a, b),
         "linear": partial(octavo.linear, x, b),
+        "torch.mm": partial(torch.mm, x, x.T),  # To show how fast this host is.
     }
     return {name: host_microseconds(call) for name, call in calls.items()}
 
