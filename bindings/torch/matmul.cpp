@@ -127,12 +127,9 @@ auto linear_op(const Tensor& x, const Tensor& weight, const Tensor& scales, int6
   Layer layer(call, x, "weight", weight, scales, {block_rows, block_cols});
   layer.set_options(bias, batch_invariant, max_sms);
   layer.default_type = x.scalar_type();
-  const std::size_t bytes = linear_workspace_bytes(activations, layer.weight);
-  // PyTorch's allocator orders reuse by stream, so this may be freed while the kernels still run.
-  const Tensor workspace = call.empty({static_cast<int64_t>(bytes)}, ScalarType::Byte);
+  const auto workspace = call.workspace(linear_workspace_bytes(activations, layer.weight));
   return layer.deliver(result, [&](const Matrix& out) {
-    linear(activations, layer.weight, out, {static_cast<std::byte*>(workspace.data_ptr()), bytes},
-           layer.options, call.context());
+    linear(activations, layer.weight, out, workspace, layer.options, call.context());
   });
 }
 

@@ -1,6 +1,5 @@
 #include "tensor.hpp"
 
-#include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
@@ -59,23 +58,9 @@ ConstMatrix span_of(const Tensor& tensor) {
   return {tensor.data_ptr(), DType::fp8, 1, elements * size};
 }
 
-using StreamGetter = AOTITorchError (*)(std::int32_t device_index, void** stream);
-
-/// CPU-only builds of PyTorch lack this function, so it cannot be linked.
-StreamGetter find_stream_getter() {
-  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-  void* getter =
-      library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-  if (getter == nullptr) throw DeviceError("PyTorch's CUDA library is not loaded");
-  return reinterpret_cast<StreamGetter>(getter);
-}
-
 Context context_of(const torch::stable::Device& device) {
-  if (!device.is_cuda()) return {};
-  static const StreamGetter get_stream = find_stream_getter();
-  void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(get_stream(device.index(), &stream));
-  return Context::cuda(device.index(), stream);
+  return device.is_cuda() ? Context::cuda(device.index(), current_stream(device.index()))
+                          : Context{};
 }
 
 }  // namespace
@@ -141,7 +126,7 @@ Matrix Call::view(const Name& name, const Tensor& tensor, DType dtype) {
 
 const Tensor& Call::copy(const Tensor& tensor, Shape strides) {
   Tensor& result =
-      copies_.emplace_back(empty(tensor.sizes(), tensor.scalar_type(), std::move(strides)));
+      temporaries_.emplace_back(empty(tensor.sizes(), tensor.scalar_type(), std::move(strides)));
   torch::stable::copy_(result, tensor);
   return result;
 }
@@ -181,6 +166,14 @@ Quantized Call::quantized(std::string_view name, const Tensor& codes, const Tens
   ops::check_view({name, "codes"}, code_view);
   check_sizes({name, "scales"}, scales, scales_shape(codes.sizes(), block));
   return {code_view, view({name, "scales"}, scales, DType::fp32), block};
+}
+
+std::span<std::byte> Call::workspace(std::size_t bytes) {
+  if (device_.is_cuda()) workspace_ = try_allocate(device_.index(), bytes);
+  if (workspace_) return {workspace_.get(), bytes};
+  const Tensor& tensor =
+      temporaries_.emplace_back(empty({static_cast<std::int64_t>(bytes)}, ScalarType::Byte));
+  return {static_cast<std::byte*>(tensor.data_ptr()), bytes};
 }
 
 Tensor Call::empty(Sizes sizes, ScalarType type, Shape strides) const {

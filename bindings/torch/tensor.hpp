@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -15,6 +16,7 @@
 #include "octavo/context.hpp"
 #include "octavo/matrix.hpp"
 #include "ops/validate.hpp"
+#include "torch_cuda.hpp"
 
 namespace octavo::binding {
 
@@ -62,6 +64,10 @@ class Call {
   /// For an output that has no view: it overlaps neither itself nor any tensor viewed so far.
   void check_apart(const Name& name, const Tensor& out) const;
 
+  /// Scratch memory, at most once a call. PyTorch's allocator orders reuse by stream, so it can be
+  /// returned while the kernels still run.
+  std::span<std::byte> workspace(std::size_t bytes);
+
   /// An uninitialised tensor with at least one axis; contiguous unless `strides` are given.
   Tensor empty(Sizes sizes, ScalarType type, Shape strides = {}) const;
 
@@ -75,7 +81,8 @@ class Call {
   Context context_;
   std::array<std::pair<Name, const Tensor*>, kMostTensors> viewed_{};
   int viewed_count_ = 0;
-  std::vector<Tensor> copies_;
+  std::vector<Tensor> temporaries_;
+  DeviceMemory workspace_;
 };
 
 }  // namespace octavo::binding

@@ -67,4 +67,5 @@ def test_needs_at_most_32_mb_beyond_its_output():
     octavo.matmul(a, weight, out=out)
     assert torch.cuda.max_memory_allocated() == before
     octavo.linear(x, weight, out=out)
-    assert torch.cuda.max_memory_allocated() - before <= 32_000_000
+    assert 0 < torch.cuda.max_memory_allocated() - before <= 32_000_000
+    assert torch.cuda.memory_allocated() == before
