@@ -34,7 +34,6 @@ class PanelEpilogue {
   }
 
  private:
-  static constexpr int kPanelFragments = T::kPanelCols / kFragmentCols;
   static constexpr int kPanelsPerSlab = T::kCols / T::kPanelCols;
 
   __device__ int panel_count() const { return params_.inputs.layout.panels; }
