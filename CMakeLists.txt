@@ -13,16 +13,23 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Toolchain)
 
 add_library(octavo STATIC
+  src/ops/fused.cpp
+  src/ops/grouped.cpp
+  src/ops/groups.cpp
   src/ops/linear.cpp
   src/ops/matmul.cpp
+  src/ops/moe.cpp
   src/ops/quantize.cpp
   src/ops/target.cpp
   src/ops/validate.cpp
   src/plan/calibration.cpp
   src/plan/cost_model.cpp
+  src/plan/grouped_plan.cpp
   src/plan/matmul_plan.cpp
+  src/plan/request.cpp
   src/reference/matmul.cpp
-  src/reference/quantize.cpp)
+  src/reference/quantize.cpp
+  src/reference/steps.cpp)
 add_library(octavo::octavo ALIAS octavo)
 target_compile_features(octavo PUBLIC cxx_std_20)
 target_include_directories(octavo
@@ -31,16 +38,23 @@ target_include_directories(octavo
 
 if(OCTAVO_HAS_CUDA)
   octavo_add_kernels(octavo_portable "${OCTAVO_PORTABLE_ARCHITECTURES}"
+    src/cuda/moe/combine.cu
+    src/cuda/moe/dispatch.cu
     src/cuda/quant/dequantize.cu
     src/cuda/quant/quantize.cu
+    src/cuda/quant/rms_norm.cu
+    src/cuda/quant/silu_mul.cu
     src/cuda/sm80/any_layout.cu)
   octavo_add_kernels(octavo_sm90 "90a-real"
+    src/cuda/sm90/grouped/kernel.cu
     src/cuda/sm90/persistent.cu
     src/cuda/sm90/split_k.cu)
   target_sources(octavo PRIVATE
     src/cuda/runtime/device.cpp
     src/cuda/runtime/launch.cpp
     src/cuda/runtime/tensor_map.cpp
+    src/cuda/sm90/grouped/launch.cpp
+    src/cuda/sm90/make_params.cpp
     src/cuda/sm90/matmul.cpp)
   target_link_libraries(octavo PRIVATE CUDA::cudart_static)
 else()

@@ -6,7 +6,8 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(octavo_torch MODULE inspect.cpp matmul.cpp quantize.cpp tensor.cpp torch_cuda.cpp)
+add_library(octavo_torch MODULE
+  grouped.cpp inspect.cpp matmul.cpp quantize.cpp tensor.cpp torch_cuda.cpp)
 target_include_directories(octavo_torch PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_include_directories(octavo_torch SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(octavo_torch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)

@@ -1,14 +1,10 @@
 // The operators `octavo::matmul` and `octavo::linear`, and their forms for tests and tuning.
 #include "ops/matmul.hpp"
 
-#include <torch/csrc/stable/ops.h>
-
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
 
-#include "numeric/integer.hpp"
 #include "octavo/linear.hpp"
 #include "ops/target.hpp"
 #include "tensor.hpp"
@@ -30,34 +26,21 @@ struct Layer {
 
   void set_options(const std::optional<Tensor>& bias, bool batch_invariant, int64_t max_sms) {
     options.batch_invariant = batch_invariant;
-    options.max_sms = static_cast<int>(std::clamp(max_sms, -kMaxExtent, kMaxExtent));
+    options.max_sms = narrowed(max_sms);
     if (bias) {
       check_sizes({"bias"}, *bias, {weight.codes.rows});
       options.bias = call.floats({"bias"}, *bias);
     }
   }
 
-  /// Has `compute` fill a new tensor.
   template <class Compute>
   Tensor deliver(OutDtype wanted, Compute compute) const {
-    const ScalarType type = wanted.value_or(default_type);
-    const DType dtype = float_dtype_of({"out_dtype"}, type);
-    Tensor out = call.empty(out_shape, type);
-    compute(call.view({"out"}, out, dtype));
-    return out;
+    return call.fill_new(out_shape, wanted.value_or(default_type), compute);
   }
 
-  /// Has `compute` fill `out`, by way of a copy if it has no view.
   template <class Compute>
-  void deliver(Tensor out, Compute compute) const {
-    check_sizes({"out"}, out, out_shape);
-    const ScalarType type = out.scalar_type();
-    if (const auto view = call.try_view({"out"}, out, float_dtype_of({"out"}, type))) {
-      compute(*view);
-    } else {
-      call.check_apart({"out"}, out);
-      torch::stable::copy_(out, deliver(type, compute));
-    }
+  void deliver(const Tensor& out, Compute compute) const {
+    call.update({"out"}, out, out_shape, compute);
   }
 
   Call& call;
@@ -81,11 +64,7 @@ auto matmul_op(const Tensor& a, const Tensor& a_scales, int64_t a_block_rows, in
   }
   Layer layer(call, a, "b", b, b_scales, {b_block_rows, b_block_cols});
   layer.set_options(bias, batch_invariant, max_sms);
-  // Otherwise the layout of a batch could send its rows to another kernel than they take alone.
-  if (batch_invariant && call.context().kind == DeviceKind::cuda &&
-      !plan::tma_can_read(activations.codes)) {
-    activations.codes = call.aligned_copy({"a", "codes"}, a);
-  }
+  if (batch_invariant) activations.codes = call.on_fast_path({"a", "codes"}, a, activations.codes);
   return kFinish(activations, layer, result, rest...);
 }
 

@@ -1,12 +1,15 @@
-// The operators `octavo::quantize` and `octavo::dequantize`.
+// The operators that quantise and dequantise.
 #include "octavo/quantize.hpp"
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <tuple>
 
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
+#include "octavo/fused.hpp"
 #include "tensor.hpp"
 
 namespace octavo::binding {
@@ -38,27 +41,89 @@ Shape column_major_strides(const Shape& shape) {
   return strides;
 }
 
-std::tuple<Tensor, Tensor> quantize_op(const Tensor& x, std::int64_t block_rows,
-                                       std::int64_t block_cols, double floor, bool power_of_two,
-                                       bool column_major) {
+/// How every quantiser's arguments end.
+struct Format {
+  Block block;
+  double floor;
+  bool power_of_two;
+  bool column_major;
+
+  QuantizeOptions options() const {
+    return {.scale_format = power_of_two ? ScaleFormat::ue8m0 : ScaleFormat::fp32,
+            .floor = static_cast<float>(floor)};
+  }
+};
+
+using CodesAndScales = std::tuple<Tensor, Tensor>;
+
+/// Has `compute` fill new codes and scales.
+template <class Compute>
+CodesAndScales fill_new(Call& call, Sizes sizes, const Format& format, Compute compute) {
+  ops::check_block({"block"}, format.block);
+  const Shape shape = scales_shape(sizes, format.block);
+  const Tensor codes = call.empty(sizes, ScalarType::Float8_e4m3fn);
+  const Tensor scales = call.empty(shape, ScalarType::Float,
+                                   format.column_major ? column_major_strides(shape) : Shape{});
+  const auto view = [&](const Tensor& tensor, DType dtype) {
+    return call.try_view({"out"}, tensor, dtype).value_or(Matrix{});  // These always have one.
+  };
+  compute(Quantized{view(codes, DType::fp8), view(scales, DType::fp32), format.block});
+  return {codes, scales};
+}
+
+CodesAndScales quantize_op(const Tensor& x, std::int64_t block_rows, std::int64_t block_cols,
+                           double floor, bool power_of_two, bool column_major) {
   Call call({"x"}, x);
   const ConstMatrix source = call.floats({"x"}, x);
-  const Block block{block_rows, block_cols};
   ops::check_floats({"x"}, source);
-  ops::check_block({"block"}, block);
-  const Shape shape = scales_shape(x.sizes(), block);
-  const Tensor codes = call.empty(x.sizes(), ScalarType::Float8_e4m3fn);
-  const Tensor scales =
-      call.empty(shape, ScalarType::Float, column_major ? column_major_strides(shape) : Shape{});
-  const Quantized out{call.view({"codes"}, codes, DType::fp8),
-                      call.view({"scales"}, scales, DType::fp32), block};
-  const QuantizeOptions options{
-      .scale_format = power_of_two ? ScaleFormat::ue8m0 : ScaleFormat::fp32,
-      .floor = static_cast<float>(floor)};
-  for_each_piece(out, x.sizes(), [&](const Quantized& piece, std::int64_t first_row) {
-    quantize(slice_rows(source, first_row, piece.codes.rows), piece, options, call.context());
+  const Format format{{block_rows, block_cols}, floor, power_of_two, column_major};
+  return fill_new(call, x.sizes(), format, [&](const Quantized& out) {
+    for_each_piece(out, x.sizes(), [&](const Quantized& piece, std::int64_t first_row) {
+      quantize(slice_rows(source, first_row, piece.codes.rows), piece, format.options(),
+               call.context());
+    });
   });
-  return {codes, scales};
+}
+
+CodesAndScales silu_mul_op(const Tensor& gate_up, const std::optional<Tensor>& counts,
+                           std::optional<double> limit, std::int64_t block_cols, double floor,
+                           bool power_of_two, bool column_major) {
+  Call call({"gate_up"}, gate_up);
+  const ConstMatrix source = call.floats({"gate_up"}, gate_up);
+  ops::check_floats({"gate_up"}, source);
+  const Format format{{1, block_cols}, floor, power_of_two, column_major};
+  SiluMulOptions options{.limit = limit, .quantize = format.options()};
+  if (counts) {
+    check_axes({"gate_up"}, gate_up, 3, 3);
+    check_sizes({"counts"}, *counts, {gate_up.size(0)});
+    options.counts = call.indices({"counts"}, *counts);
+  }
+  return fill_new(
+      call, with_last_axis(gate_up.sizes(), source.cols / 2), format,
+      [&](const Quantized& out) { silu_mul_quantize(source, out, options, call.context()); });
+}
+
+CodesAndScales rms_norm_op(const Tensor& x, const Tensor& weight,
+                           const std::optional<Tensor>& residual, double epsilon,
+                           std::int64_t block_cols, double floor, bool power_of_two,
+                           bool column_major) {
+  Call call({"x"}, x);
+  const ConstMatrix source = call.floats({"x"}, x);
+  ops::check_floats({"x"}, source);
+  check_sizes({"weight"}, weight, {source.cols});
+  const ConstMatrix gains = call.floats({"weight"}, weight);
+  const Format format{{1, block_cols}, floor, power_of_two, column_major};
+  return fill_new(call, x.sizes(), format, [&](const Quantized& out) {
+    const auto normalise = [&](const std::optional<Matrix>& sums) {
+      rms_norm_quantize(source, gains, out, {static_cast<float>(epsilon), sums, format.options()},
+                        call.context());
+    };
+    if (residual) {
+      call.update({"residual"}, *residual, x.sizes(), [&](const Matrix& sums) { normalise(sums); });
+    } else {
+      normalise(std::nullopt);
+    }
+  });
 }
 
 Tensor dequantize_op(const Tensor& codes, const Tensor& scales, std::int64_t block_rows,
@@ -76,15 +141,22 @@ Tensor dequantize_op(const Tensor& codes, const Tensor& scales, std::int64_t blo
 
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("quantize", TORCH_BOX(&quantize_op));
+  library.impl("silu_mul_quantize", TORCH_BOX(&silu_mul_op));
+  library.impl("rms_norm_quantize", TORCH_BOX(&rms_norm_op));
   library.impl("dequantize", TORCH_BOX(&dequantize_op));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
-  library.def(
-      "quantize(Tensor x, SymInt block_rows, SymInt block_cols, float floor, bool power_of_two, "
-      "bool column_major) -> (Tensor, Tensor)");
+  const auto define = [&](const std::string& start) {
+    library.def((start + ", SymInt block_cols, float floor, bool power_of_two, bool column_major) "
+                         "-> (Tensor, Tensor)")
+                    .c_str());
+  };
+  define("quantize(Tensor x, SymInt block_rows");
+  define("silu_mul_quantize(Tensor gate_up, Tensor? counts, float? limit");
+  define("rms_norm_quantize(Tensor x, Tensor weight, Tensor(a!)? residual, float epsilon");
   library.def(
       "dequantize(Tensor codes, Tensor scales, SymInt block_rows, SymInt block_cols, "
       "ScalarType dtype) -> Tensor");

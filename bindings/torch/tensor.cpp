@@ -1,7 +1,5 @@
 #include "tensor.hpp"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
 #include <span>
 #include <string>
@@ -9,15 +7,10 @@
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
 #include "octavo/error.hpp"
+#include "plan/request.hpp"
 
 namespace octavo::binding {
 namespace {
-
-std::string to_text(Sizes sizes) {
-  std::string text;
-  for (const std::int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
-}
 
 std::string to_text(const torch::stable::Device& device) {
   if (device.is_cuda()) return "cuda:" + std::to_string(device.index());
@@ -58,12 +51,34 @@ ConstMatrix span_of(const Tensor& tensor) {
   return {tensor.data_ptr(), DType::fp8, 1, elements * size};
 }
 
+/// A tensor mapped from a checkpoint can start at any byte.
+bool is_aligned(const void* data, DType dtype) {
+  return reinterpret_cast<std::uintptr_t>(data) % size_of(dtype) == 0;
+}
+
+void check_quantized_types(std::string_view name, const Tensor& codes, const Tensor& scales,
+                           const Block& block) {
+  if (const ScalarType type = codes.scalar_type(); type != ScalarType::Float8_e4m3fn) {
+    ops::refuse({name, "codes"}, "expected float8_e4m3fn, got ", toString(type));
+  }
+  if (const ScalarType type = scales.scalar_type(); type != ScalarType::Float) {
+    ops::refuse({name, "scales"}, "expected fp32, got ", toString(type));
+  }
+  ops::check_block({name, "block"}, block);
+}
+
 Context context_of(const torch::stable::Device& device) {
   return device.is_cuda() ? Context::cuda(device.index(), current_stream(device.index()))
                           : Context{};
 }
 
 }  // namespace
+
+std::string to_text(Sizes sizes) {
+  std::string text;
+  for (const std::int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
 
 DType float_dtype_of(const Name& name, ScalarType type) {
   if (type == ScalarType::BFloat16) return DType::bf16;
@@ -95,17 +110,20 @@ void check_axes(const Name& name, const Tensor& tensor, std::int64_t least, std:
 Call::Call(const Name& name, const Tensor& leader)
     : leader_name_(name), device_(leader.device()), context_(context_of(device_)) {}
 
-std::optional<Matrix> Call::try_view(const Name& name, const Tensor& tensor, DType dtype) const {
+void Call::check_device(const Name& name, const Tensor& tensor) const {
   if (const torch::stable::Device device = tensor.device(); !(device == device_)) {
     ops::refuse(name, "expected a tensor on ", to_text(device_), " like ", leader_name_,
                 ", got one on ", to_text(device));
   }
+}
+
+std::optional<Matrix> Call::try_view(const Name& name, const Tensor& tensor, DType dtype) const {
+  check_device(name, tensor);
   check_axes(name, tensor, 1);
   const Sizes sizes = tensor.sizes();
   const Sizes strides = tensor.strides();
   Matrix matrix{tensor.data_ptr(), dtype, 1, sizes.back(), sizes.back(), strides.back()};
-  // A tensor mapped from a checkpoint can start at any byte.
-  bool viewable = reinterpret_cast<std::uintptr_t>(matrix.data) % size_of(dtype) == 0;
+  bool viewable = is_aligned(matrix.data, dtype);
   for (int axis = static_cast<int>(sizes.size()) - 2; axis >= 0; --axis) {
     if (matrix.rows == 1 && (sizes[axis] != 1 || axis + 2 == std::ssize(sizes))) {
       matrix.row_stride = strides[axis];
@@ -131,7 +149,8 @@ const Tensor& Call::copy(const Tensor& tensor, Shape strides) {
   return result;
 }
 
-Matrix Call::aligned_copy(const Name& name, const Tensor& codes) {
+ConstMatrix Call::on_fast_path(const Name& name, const Tensor& codes, const ConstMatrix& view) {
+  if (!device_.is_cuda() || plan::tma_can_read(view)) return view;
   const std::int64_t pitch = round_up(codes.sizes().back(), 16);
   const Shape strides = contiguous_strides(with_last_axis(codes.sizes(), pitch));
   Matrix matrix = try_view(name, copy(codes, strides), DType::fp8).value_or(Matrix{});
@@ -155,20 +174,43 @@ Matrix Call::floats(const Name& name, const Tensor& tensor) {
 
 Quantized Call::quantized(std::string_view name, const Tensor& codes, const Tensor& scales,
                           const Block& block) {
-  if (const ScalarType type = codes.scalar_type(); type != ScalarType::Float8_e4m3fn) {
-    ops::refuse({name, "codes"}, "expected float8_e4m3fn, got ", toString(type));
-  }
-  if (const ScalarType type = scales.scalar_type(); type != ScalarType::Float) {
-    ops::refuse({name, "scales"}, "expected fp32, got ", toString(type));
-  }
-  ops::check_block({name, "block"}, block);
+  check_quantized_types(name, codes, scales, block);
   const Matrix code_view = view({name, "codes"}, codes, DType::fp8);
   ops::check_view({name, "codes"}, code_view);
   check_sizes({name, "scales"}, scales, scales_shape(codes.sizes(), block));
   return {code_view, view({name, "scales"}, scales, DType::fp32), block};
 }
 
+Matrix Call::indices(const Name& name, const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  if (type != ScalarType::Int && type != ScalarType::Long) {
+    ops::refuse(name, "expected int32 or int64, got ", toString(type));
+  }
+  return view(name, tensor, type == ScalarType::Int ? DType::int32 : DType::int64);
+}
+
+std::pair<ConstMatrix, std::int64_t> Call::stack(const Name& name, const Tensor& tensor,
+                                                 DType dtype) {
+  check_device(name, tensor);
+  viewed_.at(viewed_count_++) = {name, &tensor};
+  const Tensor& aligned = is_aligned(tensor.data_ptr(), dtype) ? tensor : copy(tensor);
+  const Sizes sizes = aligned.sizes();
+  const Sizes strides = aligned.strides();
+  return {{aligned.data_ptr(), dtype, sizes[1], sizes[2], strides[1], strides[2]}, strides[0]};
+}
+
+Experts Call::experts(std::string_view name, const Tensor& codes, const Tensor& scales,
+                      const Block& block) {
+  check_quantized_types(name, codes, scales, block);
+  check_axes({name}, codes, 3, 3);
+  check_sizes({name, "scales"}, scales, scales_shape(codes.sizes(), block));
+  const auto [first_codes, code_stride] = stack({name, "codes"}, codes, DType::fp8);
+  const auto [first_scales, scale_stride] = stack({name, "scales"}, scales, DType::fp32);
+  return {{first_codes, first_scales, block}, codes.size(0), code_stride, scale_stride};
+}
+
 std::span<std::byte> Call::workspace(std::size_t bytes) {
+  if (bytes == 0) return {};
   if (device_.is_cuda()) workspace_ = try_allocate(device_.index(), bytes);
   if (workspace_) return {workspace_.get(), bytes};
   const Tensor& tensor =

@@ -2,18 +2,23 @@
 #pragma once
 
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "numeric/integer.hpp"
 #include "octavo/context.hpp"
+#include "octavo/grouped.hpp"
 #include "octavo/matrix.hpp"
 #include "ops/validate.hpp"
 #include "torch_cuda.hpp"
@@ -25,6 +30,8 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 using Shape = std::vector<std::int64_t>;
+
+std::string to_text(Sizes sizes);
 
 DType float_dtype_of(const Name& name, ScalarType type);
 
@@ -40,8 +47,13 @@ Shape scales_shape(Sizes codes, const Block& block);
 /// Whether a block would span two matrices of a stack, were the stack read as one tall matrix.
 bool crosses_matrices(Sizes codes, const Block& block);
 
+/// For a cap that PyTorch passes in 64 bits.
+inline int narrowed(std::int64_t value) {
+  return static_cast<int>(std::clamp(value, -kMaxExtent, kMaxExtent));
+}
+
 /// One call's device and stream. Every tensor of the call passes through it, and must stay in
-/// place until `check_apart`.
+/// place until `update`.
 class Call {
  public:
   /// The call runs where `leader` lies, on that device's current stream.
@@ -57,12 +69,34 @@ class Call {
   Matrix floats(const Name& name, const Tensor& tensor);
   Quantized quantized(std::string_view name, const Tensor& codes, const Tensor& scales,
                       const Block& block);
+  Matrix indices(const Name& name, const Tensor& tensor);
+  Experts experts(std::string_view name, const Tensor& codes, const Tensor& scales,
+                  const Block& block);
 
-  /// A copy of FP8 codes whose rows start on 16 bytes.
-  Matrix aligned_copy(const Name& name, const Tensor& codes);
+  /// Has `compute` fill a new floating-point tensor.
+  template <class Compute>
+  Tensor fill_new(Sizes sizes, ScalarType type, const Compute& compute) const {
+    const DType dtype = float_dtype_of({"out_dtype"}, type);
+    Tensor out = empty(sizes, type);
+    compute(try_view({"out"}, out, dtype).value_or(Matrix{}));  // A new tensor always has a view.
+    return out;
+  }
 
-  /// For an output that has no view: it overlaps neither itself nor any tensor viewed so far.
-  void check_apart(const Name& name, const Tensor& out) const;
+  /// Has `compute` update a floating-point tensor, by way of a copy if it has no view.
+  template <class Compute>
+  void update(const Name& name, Tensor tensor, Sizes sizes, const Compute& compute) {
+    check_sizes(name, tensor, sizes);
+    const DType dtype = float_dtype_of(name, tensor.scalar_type());
+    if (const auto view = try_view(name, tensor, dtype)) return compute(*view);
+    check_apart(name, tensor);
+    const Tensor stand_in = copy(tensor);
+    compute(try_view(name, stand_in, dtype).value_or(Matrix{}));
+    torch::stable::copy_(tensor, stand_in);
+  }
+
+  /// The view of these FP8 codes, or of a copy if only the slow kernel could read them. Otherwise
+  /// the layout of a batch could send its rows to another kernel than they take alone.
+  ConstMatrix on_fast_path(const Name& name, const Tensor& codes, const ConstMatrix& view);
 
   /// Scratch memory, at most once a call. PyTorch's allocator orders reuse by stream, so it can be
   /// returned while the kernels still run.
@@ -72,7 +106,14 @@ class Call {
   Tensor empty(Sizes sizes, ScalarType type, Shape strides = {}) const;
 
  private:
-  static constexpr int kMostTensors = 8;
+  static constexpr int kMostTensors = 12;
+
+  /// For an output that has no view: it overlaps neither itself nor any tensor viewed so far.
+  void check_apart(const Name& name, const Tensor& out) const;
+  void check_device(const Name& name, const Tensor& tensor) const;
+
+  /// The first matrix of a tensor with three axes, and the stride to the next.
+  std::pair<ConstMatrix, std::int64_t> stack(const Name& name, const Tensor& tensor, DType dtype);
 
   const Tensor& copy(const Tensor& tensor, Shape strides = {});
 

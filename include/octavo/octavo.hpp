@@ -3,7 +3,10 @@
 
 #include "octavo/context.hpp"
 #include "octavo/error.hpp"
+#include "octavo/fused.hpp"
+#include "octavo/grouped.hpp"
 #include "octavo/linear.hpp"
 #include "octavo/matmul.hpp"
 #include "octavo/matrix.hpp"
+#include "octavo/moe.hpp"
 #include "octavo/quantize.hpp"

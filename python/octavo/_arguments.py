@@ -1,10 +1,14 @@
 """Checks on Python-level arguments. Shapes, types and devices are checked in C++."""
 
 from collections.abc import Sequence
+from typing import Literal
 
-from torch import SymInt
+import torch
+from torch import SymInt, Tensor
 
 Block = int | Sequence[int | None] | None
+ScaleFormat = Literal["fp32", "ue8m0"]
+ScaleLayout = Literal["row_major", "column_major"]
 
 
 def wrong_type(name: str, expected: str, value: object) -> TypeError:
@@ -14,6 +18,35 @@ def wrong_type(name: str, expected: str, value: object) -> TypeError:
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name}: expected {' or '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise wrong_type(name, "a tensor", value)
+
+
+def scale_flags(scale_format: ScaleFormat, scale_layout: ScaleLayout) -> tuple[bool, bool]:
+    """The two choices as the operators take them."""
+    check_choice("scale_format", scale_format, ("fp32", "ue8m0"))
+    check_choice("scale_layout", scale_layout, ("row_major", "column_major"))
+    return scale_format == "ue8m0", scale_layout == "column_major"
+
+
+def claim(name: str, out: Tensor, out_dtype: torch.dtype | None = None) -> None:
+    """Checks what C++ cannot see of a tensor that it writes, and tells autograd that it changes."""
+    if not isinstance(out, Tensor):
+        raise wrong_type(name, "a tensor", out)
+    if out_dtype is not None and out.dtype != out_dtype:
+        raise ValueError(f"{name}: expected {out_dtype} as out_dtype asks, got {out.dtype}")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name}: expected a tensor that needs no gradient, as Octavo computes none"
+        )
+    if not torch.compiler.is_compiling():  # The compiler does both of these itself.
+        if out.is_neg():
+            raise ValueError(f"{name}: expected a plain tensor, got a lazily negated view")
+        torch.autograd.graph.increment_version(out)
 
 
 def resolve_block(block: Block, shape: Sequence[int]) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo import _native
-from octavo._arguments import wrong_type
+from octavo._arguments import claim, wrong_type
 from octavo._quantize import QuantizedTensor, unpack
 
 
@@ -33,7 +33,7 @@ def matmul(
     if out is None:
         result: Tensor = _native.matmul(*operands, out_dtype, *options)
         return result
-    _claim(out, out_dtype)
+    claim("out", out, out_dtype)
     _native.matmul_out(*operands, out, *options)
     return out
 
@@ -59,7 +59,7 @@ def linear(
     if out is None:
         result: Tensor = _native.linear(x, *unpack("weight", weight), out_dtype, *options)
         return result
-    _claim(out, out_dtype)
+    claim("out", out, out_dtype)
     _native.linear_out(x, *unpack("weight", weight), out, *options)
     return out
 
@@ -78,17 +78,3 @@ def explain_matmul(
     options = (None, batch_invariant, max_sms or 0)
     lines: str = _native.list_plans(*unpack("a", a), *unpack("b", b), None, *options)
     return lines.partition("\n")[0]
-
-
-def _claim(out: Tensor, out_dtype: torch.dtype | None) -> None:
-    """Checks what C++ cannot see of `out`, and tells autograd that it changes."""
-    if not isinstance(out, Tensor):
-        raise wrong_type("out", "a tensor", out)
-    if out_dtype is not None and out.dtype != out_dtype:
-        raise ValueError(f"out: expected {out_dtype} as out_dtype asks, got {out.dtype}")
-    if out.requires_grad and torch.is_grad_enabled():
-        raise ValueError("out: expected a tensor that needs no gradient, as Octavo computes none")
-    if not torch.compiler.is_compiling():  # The compiler does both of these itself.
-        if out.is_neg():
-            raise ValueError("out: expected a plain tensor, got a lazily negated view")
-        torch.autograd.graph.increment_version(out)

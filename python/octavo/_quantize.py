@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from octavo import _native
-from octavo._arguments import Block, check_choice, resolve_block, wrong_type
+from octavo._arguments import (
+    Block,
+    ScaleFormat,
+    ScaleLayout,
+    resolve_block,
+    scale_flags,
+    wrong_type,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +57,8 @@ def quantize(
     x: Tensor,
     block: Block = 128,
     *,
-    scale_format: Literal["fp32", "ue8m0"] = "fp32",
-    scale_layout: Literal["row_major", "column_major"] = "row_major",
+    scale_format: ScaleFormat = "fp32",
+    scale_layout: ScaleLayout = "row_major",
     floor: float = 1e-4,
 ) -> QuantizedTensor:
     """Quantises a bf16, fp16 or fp32 tensor to FP8.
@@ -66,15 +72,8 @@ def quantize(
     """
     if not isinstance(x, Tensor):
         raise wrong_type("x", "a tensor", x)
-    check_choice("scale_format", scale_format, ("fp32", "ue8m0"))
-    check_choice("scale_layout", scale_layout, ("row_major", "column_major"))
-    codes, scales = _native.quantize(
-        x,
-        *resolve_block(block, x.shape),
-        floor,
-        scale_format == "ue8m0",
-        scale_layout == "column_major",
-    )
+    flags = scale_flags(scale_format, scale_layout)
+    codes, scales = _native.quantize(x, *resolve_block(block, x.shape), floor, *flags)
     return QuantizedTensor(codes, scales, block)
 
 

@@ -15,12 +15,25 @@ bool is_built() { return false; }
 
 // NOLINTBEGIN(readability-named-parameter)
 DeviceInfo device_info(int) { absent(); }
+bool is_capturing(const Context&) { absent(); }
+void copy_to_host(std::span<std::byte>, const void*, const Context&) { absent(); }
 void quantize(const ConstMatrix&, const Quantized&, const QuantizeOptions&, const Context&) {
   absent();
 }
 void dequantize(const ConstQuantized&, const Matrix&, const Context&) { absent(); }
+void run(const SiluMulStep&, const Context&) { absent(); }
+void run(const RmsNormStep&, const Context&) { absent(); }
+void run(const DispatchStep&, const Context&) { absent(); }
+void run(const CombineStep&, const Context&) { absent(); }
 void matmul_sm80(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void matmul_sm90(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
+void grouped_matmul_sm80(const GroupedProblem&, const plan::GroupedPlan&, const Context&) {
+  absent();
+}
+void grouped_matmul_sm90(const GroupedProblem&, const plan::GroupedPlan&, std::byte*,
+                         const Context&) {
+  absent();
+}
 // NOLINTEND(readability-named-parameter)
 
 }  // namespace octavo::gpu

@@ -1,11 +1,16 @@
 // The CUDA back ends' entry points. Arguments are already validated, and never empty.
 #pragma once
 
+#include <cstddef>
+#include <span>
+
 #include "octavo/context.hpp"
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
+#include "plan/grouped_plan.hpp"
 #include "plan/matmul_plan.hpp"
 #include "plan/problem.hpp"
+#include "plan/steps.hpp"
 
 namespace octavo::gpu {
 
@@ -19,12 +24,26 @@ struct DeviceInfo {
 
 DeviceInfo device_info(int device_index);
 
+/// Whether the stream is being captured into a graph, and so cannot be waited for.
+bool is_capturing(const Context& context);
+
+/// Waits for the stream. Only the checking mode does this.
+void copy_to_host(std::span<std::byte> host, const void* device, const Context& context);
+
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options,
               const Context& context);
 void dequantize(const ConstQuantized& x, const Matrix& out, const Context& context);
+void run(const SiluMulStep& step, const Context& context);
+void run(const RmsNormStep& step, const Context& context);
+void run(const DispatchStep& step, const Context& context);
+void run(const CombineStep& step, const Context& context);
 void matmul_sm80(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context);
 void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context);
+void grouped_matmul_sm80(const GroupedProblem& problem, const plan::GroupedPlan& plan,
+                         const Context& context);
+void grouped_matmul_sm90(const GroupedProblem& problem, const plan::GroupedPlan& plan,
+                         std::byte* workspace, const Context& context);
 
 }  // namespace octavo::gpu

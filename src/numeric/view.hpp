@@ -12,7 +12,8 @@ namespace octavo {
 
 OCTAVO_HOST_DEVICE constexpr int size_of(DType dtype) {
   if (dtype == DType::fp8) return 1;
-  return dtype == DType::fp32 ? 4 : 2;
+  if (dtype == DType::int64) return 8;
+  return dtype == DType::fp32 || dtype == DType::int32 ? 4 : 2;
 }
 
 /// Element `(row, col)` of a matrix that is known to hold `T`.
@@ -31,8 +32,16 @@ OCTAVO_HOST_DEVICE Memory* address_of(const BasicMatrix<Memory>& matrix, std::in
   return element<std::byte>(matrix, row * size, col * size);
 }
 
+/// Element `(row, col)` of a matrix of int32 or int64.
+OCTAVO_HOST_DEVICE std::int64_t load_index(const ConstMatrix& matrix, std::int64_t row,
+                                           std::int64_t col) {
+  return matrix.dtype == DType::int64 ? *element<std::int64_t>(matrix, row, col)
+                                      : *element<std::int32_t>(matrix, row, col);
+}
+
 template <class Memory>
-BasicMatrix<Memory> slice_rows(BasicMatrix<Memory> matrix, std::int64_t first, std::int64_t count) {
+OCTAVO_HOST_DEVICE BasicMatrix<Memory> slice_rows(BasicMatrix<Memory> matrix, std::int64_t first,
+                                                  std::int64_t count) {
   if (matrix.cols > 0) matrix.data = address_of(matrix, first, 0);
   matrix.rows = count;
   return matrix;

@@ -75,17 +75,12 @@ void linear(const ConstMatrix& x, const ConstQuantized& weight, const Matrix& ou
   const Scratch scratch = checked_scratch(x, weight);
   MatmulProblem problem = ops::check_layer(x.rows, x.cols, "weight", weight, out, options);
   ops::check_writable({"out"}, out, {{{"x"}, x}});
-  if (workspace.size() < scratch.bytes()) {
-    ops::refuse({"workspace"}, "expected ", scratch.bytes(), " bytes, got ", workspace.size());
-  }
-  if (workspace.data() == nullptr) ops::refuse({"workspace"}, "expected data, got a null pointer");
-  ops::check_writable({"workspace"},
-                      {workspace.data(), DType::fp8, 1, static_cast<std::int64_t>(scratch.bytes())},
-                      {{{"x"}, x},
-                       {{"weight", "codes"}, weight.codes},
-                       {{"weight", "scales"}, weight.scales},
-                       {{"bias"}, problem.bias},
-                       {{"out"}, out}});
+  ops::check_workspace(workspace, scratch.bytes(),
+                       {{{"x"}, x},
+                        {{"weight", "codes"}, weight.codes},
+                        {{"weight", "scales"}, weight.scales},
+                        {{"bias"}, problem.bias},
+                        {{"out"}, out}});
 
   const Target target = ops::target_of(context);
   for (std::int64_t first = 0; first < x.rows; first += scratch.rows()) {

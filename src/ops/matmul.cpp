@@ -10,26 +10,38 @@
 
 namespace octavo {
 namespace ops {
-namespace {
 
-/// A lone row's stride is arbitrary. A plausible one is kept, so that the row takes the same path
-/// as the matrix that it was cut from.
-ConstQuantized with_plausible_stride(ConstQuantized matrix) {
-  ConstMatrix& codes = matrix.codes;
+ConstQuantized check_operand(std::string_view name, const ConstQuantized& operand) {
+  ConstQuantized checked = check_quantized(name, operand);
+  // A lone row's stride is arbitrary. A plausible one is kept, so that the row takes the same path
+  // as the matrix that it was cut from.
+  ConstMatrix& codes = checked.codes;
   if (codes.rows == 1) codes.row_stride = std::max(codes.row_stride, codes.cols);
-  return matrix;
+  return checked;
 }
 
-}  // namespace
+void check_depth(std::string_view name, const ConstQuantized& weight, std::int64_t k) {
+  if (weight.codes.cols != k) {
+    refuse({name}, "expected shape [N, ", k, "] to match the activations, got [", weight.codes.rows,
+           ", ", weight.codes.cols, "]");
+  }
+}
+
+void check_equal_widths(const ConstQuantized& a, const ConstQuantized& b) {
+  if (a.block.cols != b.block.cols) {
+    refuse({"a", "block"}, "expected a width of ", b.block.cols, " like b's, got ", a.block.cols);
+  }
+}
+
+void check_max_sms(int max_sms) {
+  if (max_sms < 0) refuse({"max_sms"}, "expected a positive count, or 0 for all, got ", max_sms);
+}
 
 MatmulProblem check_layer(std::int64_t m, std::int64_t k, std::string_view weight_name,
                           const ConstQuantized& weight, const Matrix& out,
                           const MatmulOptions& options) {
-  const ConstQuantized b = with_plausible_stride(check_quantized(weight_name, weight));
-  if (b.codes.cols != k) {
-    refuse({weight_name}, "expected shape [N, ", k, "] to match the activations, got [",
-           b.codes.rows, ", ", b.codes.cols, "]");
-  }
+  const ConstQuantized b = check_operand(weight_name, weight);
+  check_depth(weight_name, b, k);
   const ConstMatrix bias = options.bias.value_or(ConstMatrix{});
   if (options.bias) {
     check_floats({"bias"}, bias);
@@ -40,9 +52,7 @@ MatmulProblem check_layer(std::int64_t m, std::int64_t k, std::string_view weigh
   check_writable(
       {"out"}, out,
       {{{weight_name, "codes"}, b.codes}, {{weight_name, "scales"}, b.scales}, {{"bias"}, bias}});
-  if (options.max_sms < 0) {
-    refuse({"max_sms"}, "expected a positive count, or 0 for all, got ", options.max_sms);
-  }
+  check_max_sms(options.max_sms);
   return {.a = {},
           .b = b,
           .out = out,
@@ -53,12 +63,10 @@ MatmulProblem check_layer(std::int64_t m, std::int64_t k, std::string_view weigh
 
 MatmulProblem check_matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,
                            const MatmulOptions& options) {
-  const ConstQuantized activations = with_plausible_stride(check_quantized("a", a));
+  const ConstQuantized activations = check_operand("a", a);
   MatmulProblem problem = check_layer(a.codes.rows, a.codes.cols, "b", b, out, options);
   problem.a = activations;
-  if (problem.a.block.cols != problem.b.block.cols) {
-    refuse({"a", "block"}, "expected a width of ", b.block.cols, " like b's, got ", a.block.cols);
-  }
+  check_equal_widths(problem.a, problem.b);
   check_writable({"out"}, out, {{{"a", "codes"}, a.codes}, {{"a", "scales"}, a.scales}});
   return problem;
 }

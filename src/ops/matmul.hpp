@@ -11,6 +11,12 @@
 
 namespace octavo::ops {
 
+/// Returns the operand as `MatmulProblem` holds it. The next two take such operands.
+ConstQuantized check_operand(std::string_view name, const ConstQuantized& operand);
+void check_depth(std::string_view name, const ConstQuantized& weight, std::int64_t k);
+void check_equal_widths(const ConstQuantized& a, const ConstQuantized& b);
+void check_max_sms(int max_sms);
+
 /// Checks all but the activations, which have `m` rows of `k`. The result's `a` is left empty.
 MatmulProblem check_layer(std::int64_t m, std::int64_t k, std::string_view weight_name,
                           const ConstQuantized& weight, const Matrix& out,

@@ -21,17 +21,23 @@ void ops::run_quantize(const ConstMatrix& x, const Quantized& out, const Quantiz
   }
 }
 
+Quantized ops::check_quantizer(const NamedMatrix& source, std::int64_t cols, const Quantized& out,
+                               const QuantizeOptions& options) {
+  check_floats(source.name, source.matrix);
+  check_shape({"out", "codes"}, out.codes, source.matrix.rows, cols);
+  const Block block = check_quantized("out", out).block;
+  check_writable({"out", "codes"}, out.codes, {source});
+  check_writable({"out", "scales"}, out.scales, {source, {{"out", "codes"}, out.codes}});
+  if (!std::isfinite(options.floor) || options.floor < kSmallestFloor) {
+    refuse({"floor"}, "expected a finite value of at least ", kSmallestFloor, ", got ",
+           options.floor);
+  }
+  return {out.codes, out.scales, block};
+}
+
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options,
               const Context& context) {
-  ops::check_floats({"x"}, x);
-  ops::check_shape({"out", "codes"}, out.codes, x.rows, x.cols);
-  const Quantized result{out.codes, out.scales, ops::check_quantized("out", out).block};
-  ops::check_writable({"out", "codes"}, out.codes, {{{"x"}, x}});
-  ops::check_writable({"out", "scales"}, out.scales, {{{"x"}, x}, {{"out", "codes"}, out.codes}});
-  if (!std::isfinite(options.floor) || options.floor < kSmallestFloor) {
-    ops::refuse({"floor"}, "expected a finite value of at least ", kSmallestFloor, ", got ",
-                options.floor);
-  }
+  const Quantized result = ops::check_quantizer({{"x"}, x}, x.cols, out, options);
   ops::run_quantize(x, result, options, ops::target_of(context), context);
 }
 

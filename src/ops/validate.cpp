@@ -12,16 +12,9 @@ namespace octavo::ops {
 namespace {
 
 const char* name_of(DType dtype) {
-  constexpr std::array kNames = {"fp8", "bf16", "fp16", "fp32"};
+  constexpr std::array kNames = {"fp8", "bf16", "fp16", "fp32", "int32", "int64"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < kNames.size() ? kNames.at(index) : "an unknown type";
-}
-
-void check_typed(const Name& name, const ConstMatrix& matrix, DType dtype) {
-  if (matrix.dtype != dtype) {
-    refuse(name, "expected ", name_of(dtype), ", got ", name_of(matrix.dtype));
-  }
-  check_view(name, matrix);
 }
 
 bool overlaps_itself(const ConstMatrix& matrix) {
@@ -97,6 +90,24 @@ void check_block(const Name& name, const Block& block) {
   }
 }
 
+void check_row_blocks(const Name& name, const Block& block) {
+  if (block.rows != 1) refuse(name, "expected a height of 1, got ", block.rows);
+}
+
+void check_typed(const Name& name, const ConstMatrix& matrix, DType dtype) {
+  if (matrix.dtype != dtype) {
+    refuse(name, "expected ", name_of(dtype), ", got ", name_of(matrix.dtype));
+  }
+  check_view(name, matrix);
+}
+
+void check_indices(const Name& name, const ConstMatrix& matrix) {
+  if (matrix.dtype != DType::int32 && matrix.dtype != DType::int64) {
+    refuse(name, "expected int32 or int64, got ", name_of(matrix.dtype));
+  }
+  check_view(name, matrix);
+}
+
 void check_floats(const Name& name, const ConstMatrix& matrix) {
   if (matrix.dtype != DType::bf16 && matrix.dtype != DType::fp16 && matrix.dtype != DType::fp32) {
     refuse(name, "expected bf16, fp16 or fp32, got ", name_of(matrix.dtype));
@@ -115,6 +126,28 @@ ConstQuantized check_quantized(std::string_view name, ConstQuantized matrix) {
   block.rows = std::min(block.rows, std::max<std::int64_t>(codes.rows, 1));
   block.cols = std::min(block.cols, std::max<std::int64_t>(codes.cols, 1));
   return matrix;
+}
+
+ConstMatrix span_of(const ConstMatrix& first, std::int64_t count, std::int64_t stride) {
+  if (is_empty(first) || count == 0) return {};
+  const Footprint one = footprint_of(first);
+  const std::int64_t reach = (count - 1) * stride * size_of(first.dtype);
+  const auto* data = static_cast<const std::byte*>(first.data);
+  const std::int64_t lowest = one.begin - reinterpret_cast<std::intptr_t>(data);
+  return {data + lowest + std::min<std::int64_t>(reach, 0), DType::fp8, 1,
+          one.end() - one.begin + std::abs(reach)};
+}
+
+void check_workspace(std::span<std::byte> workspace, std::size_t bytes,
+                     std::initializer_list<NamedMatrix> others) {
+  if (workspace.size() < bytes) {
+    refuse({"workspace"}, "expected ", bytes, " bytes, got ", workspace.size());
+  }
+  if (bytes > 0 && workspace.data() == nullptr) {
+    refuse({"workspace"}, "expected data, got a null pointer");
+  }
+  check_writable({"workspace"}, {workspace.data(), DType::fp8, 1, static_cast<std::int64_t>(bytes)},
+                 others);
 }
 
 void check_writable(const Name& name, const ConstMatrix& out,

@@ -1,8 +1,10 @@
 // Argument checks. Each throws `InvalidArgument` with the name, what was expected and what came.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <sstream>
 #include <string_view>
 
@@ -31,6 +33,12 @@ template <class... Parts>
 void check_view(const Name& name, const ConstMatrix& matrix);
 void check_shape(const Name& name, const ConstMatrix& matrix, std::int64_t rows, std::int64_t cols);
 void check_block(const Name& name, const Block& block);
+void check_row_blocks(const Name& name, const Block& block);
+
+void check_typed(const Name& name, const ConstMatrix& matrix, DType dtype);
+
+/// A well-formed int32 or int64 matrix.
+void check_indices(const Name& name, const ConstMatrix& matrix);
 
 /// A well-formed bf16, fp16 or fp32 matrix.
 void check_floats(const Name& name, const ConstMatrix& matrix);
@@ -46,5 +54,12 @@ struct NamedMatrix {
 /// `out` overlaps neither itself nor any of `others`.
 void check_writable(const Name& name, const ConstMatrix& out,
                     std::initializer_list<NamedMatrix> others);
+
+/// `workspace` has `bytes`, and those overlap none of `others`.
+void check_workspace(std::span<std::byte> workspace, std::size_t bytes,
+                     std::initializer_list<NamedMatrix> others);
+
+/// The bytes from the lowest element to the highest of `count` matrices, as one row.
+ConstMatrix span_of(const ConstMatrix& first, std::int64_t count = 1, std::int64_t stride = 0);
 
 }  // namespace octavo::ops

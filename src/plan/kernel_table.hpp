@@ -106,4 +106,18 @@ inline constexpr std::array kKernels = {
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
 
+/// The grouped kernels, by their largest tile, with the coarsest scales first.
+inline constexpr int kGroupedTokens = 128;
+inline constexpr std::array kGroupedKernels = {
+    coarse(Family::persistent, kGroupedTokens, 128),
+    fine(Family::persistent, kGroupedTokens, 128, 128),
+    fine(Family::persistent, kGroupedTokens, 128, 64),
+    fine(Family::persistent, kGroupedTokens, 128, 32),
+};
+
+/// For a tile of fewer tokens they swap the operands, and multiply the first of these many tokens
+/// that is enough. Any wider, and one warpgroup does it unswapped with less traffic in shared
+/// memory.
+inline constexpr std::array kNarrowTokens = {8, 16, 32};
+
 }  // namespace octavo::plan

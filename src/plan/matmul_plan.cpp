@@ -8,40 +8,12 @@
 #include <sstream>
 #include <utility>
 
-#include "numeric/view.hpp"
 #include "plan/cost_model.hpp"
 
 namespace octavo::plan {
 namespace {
 
 constexpr int kMaxStages = 16;
-
-/// Whether each aligned run of `span` indices lies within one block.
-bool blocks_hold(int span, std::int64_t block, int extent) {
-  return block >= extent || block % span == 0;
-}
-
-/// Why no sm90 kernel can run the problem, or null.
-const char* sm90_obstacle(const MatmulProblem& problem) {
-  if (problem.m() == 0 || problem.n() == 0 || problem.k() == 0) return "the product is empty";
-  if (!tma_can_read(problem.a.codes)) return "the rows of a are not contiguous and 16-byte aligned";
-  if (!tma_can_read(problem.b.codes)) return "the rows of b are not contiguous and 16-byte aligned";
-  if (!blocks_hold(32, problem.b.block.cols, problem.k())) {
-    return "the block width is not a multiple of 32";
-  }
-  // Tiles overhang the edges, and both their coordinates and their count must fit an int.
-  constexpr int kOverhang = 1024;
-  if (std::max({problem.m(), problem.n(), problem.k()}) > kMaxExtent - kOverhang ||
-      std::int64_t{problem.m()} * problem.n() > kMaxExtent * 32) {
-    return "the matrices are too large for 32-bit tile indices";
-  }
-  return nullptr;
-}
-
-bool reads_scales(const KernelShape& shape, const Request& request) {
-  return blocks_hold(shape.channels_per_scale, request.block_rows, request.n) &&
-         blocks_hold(shape.k_per_scale, request.block_cols, request.k);
-}
 
 /// Whether a fine kernel's twin with fewer scales could do the job. Besides being faster, that
 /// gives every plan of a problem the same steps along K, and so the same bits unless K is split.
@@ -95,16 +67,16 @@ void for_each_persistent(const Request& request, int kernel, const TileGrid& gri
 template <class Visit>
 void for_each_split_k(const Request& request, int kernel, const TileGrid& grid, Visit visit) {
   constexpr int kMostSplitBlocksPerSm = 3;
+  const int tiles = grid.token_tiles * grid.channel_tiles;
   // Splitting changes the order of the sums, and the best split depends on M.
   const int most = request.batch_invariant ? 1 : std::min(kMaxSplit, grid.k_blocks);
   for (int split = 1; split <= most; ++split) {
-    const int blocks = grid.token_tiles * grid.channel_tiles * split;
+    const int blocks = tiles * split;
     const int blocks_per_sm = ceil_div(blocks, request.sms);
     if (request.capped && blocks_per_sm > 1) break;
-    if (split > 1 && blocks_per_sm > kMostSplitBlocksPerSm) break;
     const int stages = split_k_stages(kKernels.at(kernel), grid, split, blocks_per_sm);
     visit(Choice{.kernel = kernel, .split = split, .stages = stages}, blocks);
-    if (blocks_per_sm > kMostSplitBlocksPerSm) break;
+    if (blocks > kMostSplitBlocksPerSm * request.sms - tiles) break;
   }
 }
 
@@ -169,23 +141,6 @@ std::optional<MatmulPlan> untuned_plan(const MatmulProblem& problem, const Targe
 
 }  // namespace
 
-bool tma_can_read(const ConstMatrix& codes) {
-  return has_aligned_rows(codes, 16) && codes.row_stride >= codes.cols &&
-         codes.row_stride < kTmaPitchLimit;
-}
-
-Request Request::of(const MatmulProblem& problem, const Target& target) {
-  const bool capped = problem.max_sms > 0 && problem.max_sms < target.sm_count;
-  return {.m = problem.m(),
-          .n = problem.n(),
-          .k = problem.k(),
-          .block_rows = static_cast<int>(problem.b.block.rows),
-          .block_cols = static_cast<int>(problem.b.block.cols),
-          .sms = capped ? problem.max_sms : target.sm_count,
-          .capped = capped,
-          .batch_invariant = problem.batch_invariant};
-}
-
 MatmulPlan best_plan(const MatmulProblem& problem, const Target& target) {
   if (const auto plan = untuned_plan(problem, target)) return *plan;
   return remembered_sm90_plan(Request::of(problem, target));
@@ -208,13 +163,8 @@ std::string describe(const KernelShape& shape) {
 
 std::string describe(const MatmulPlan& plan) {
   if (plan.backend == Backend::reference) return "reference";
+  if (plan.backend == Backend::sm80) return describe_any_layout(plan.blocks, plan.detour);
   std::ostringstream text;
-  if (plan.backend == Backend::sm80) {
-    text << "sm80 any_layout tile=" << kAnyLayoutTile << 'x' << kAnyLayoutTile
-         << " blocks=" << plan.blocks << " workspace=0";
-    if (plan.detour != nullptr) text << " (slow path: " << plan.detour << ')';
-    return text.str();
-  }
   const Choice& choice = plan.choice;
   constexpr std::array kMulticastNames = {"none", "tokens", "weights"};
   text << "sm90 " << describe(choice.shape()) << " split=" << choice.split

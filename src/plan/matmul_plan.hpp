@@ -7,28 +7,13 @@
 
 #include "plan/kernel_table.hpp"
 #include "plan/problem.hpp"
+#include "plan/request.hpp"
 #include "plan/schedule.hpp"
 #include "plan/shared_layout.hpp"
 
 namespace octavo::plan {
 
 inline constexpr int kMaxSplit = 8;  ///< The largest cluster that every sm90 device can launch.
-inline constexpr std::int64_t kTmaPitchLimit = std::int64_t{1} << 40;  ///< Bytes between rows.
-
-/// All that the choice among sm90 kernels depends on.
-struct Request {
-  int m = 0;
-  int n = 0;
-  int k = 0;
-  int block_rows = 0;  ///< The weights' block.
-  int block_cols = 0;
-  int sms = 0;  ///< How many may be used.
-  bool capped = false;
-  bool batch_invariant = false;
-
-  static Request of(const MatmulProblem& problem, const Target& target);
-  bool operator==(const Request&) const = default;
-};
 
 /// The free choices in an sm90 launch.
 struct Choice {
@@ -51,11 +36,6 @@ struct MatmulPlan {
   bool overlaps = true;
   Choice choice{};  ///< For sm90.
 };
-
-/// The sm80 kernel's tile is a square of this side.
-inline constexpr int kAnyLayoutTile = 64;
-
-bool tma_can_read(const ConstMatrix& codes);
 
 /// The plan that the cost model expects to be fastest.
 MatmulPlan best_plan(const MatmulProblem& problem, const Target& target);

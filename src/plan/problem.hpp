@@ -4,7 +4,10 @@
 #include <cstdint>
 
 #include "numeric/host_device.hpp"
+#include "numeric/view.hpp"
+#include "octavo/grouped.hpp"
 #include "octavo/matrix.hpp"
+#include "plan/groups.hpp"
 
 namespace octavo {
 
@@ -31,6 +34,30 @@ struct MatmulProblem {
   OCTAVO_HOST_DEVICE int n() const { return static_cast<int>(b.codes.rows); }
   OCTAVO_HOST_DEVICE int k() const { return static_cast<int>(a.codes.cols); }
   OCTAVO_HOST_DEVICE bool has_bias() const { return bias.data != nullptr; }
+};
+
+/// A validated grouped matmul.
+struct GroupedProblem {
+  MatmulProblem all;  ///< Every row, by the first expert.
+  int experts = 0;
+  std::int64_t code_stride = 0;  ///< From one expert to the next.
+  std::int64_t scale_stride = 0;
+  Groups groups;
+
+  plan::GroupTable table() const { return {groups, experts, all.m()}; }
+
+  /// One group's share of the work.
+  OCTAVO_HOST_DEVICE MatmulProblem of(const plan::Group& group) const {
+    MatmulProblem part = all;
+    part.a.codes = slice_rows(all.a.codes, group.first_row, group.rows);
+    part.a.scales = slice_rows(all.a.scales, group.first_row, group.rows);
+    part.out = slice_rows(all.out, group.first_row, group.rows);
+    if (all.k() > 0) {
+      part.b.codes.data = element<std::byte>(all.b.codes, 0, 0) + group.expert * code_stride;
+      part.b.scales.data = element<float>(all.b.scales, 0, 0) + group.expert * scale_stride;
+    }
+    return part;
+  }
 };
 
 enum class Backend : std::uint8_t { reference, sm80, sm90 };

@@ -10,6 +10,9 @@
 
 namespace octavo::plan {
 
+/// The operand that a pair of blocks loads once for both.
+enum class Multicast : std::uint8_t { none, tokens, weights };
+
 /// All that the mainloop knows of its work.
 struct Tile {
   int first_token;
@@ -17,10 +20,11 @@ struct Tile {
   int first_channel;
   int first_block;  ///< The K range, in blocks of `kBlockK`.
   int end_block;
-};
 
-/// The operand that a pair of blocks loads once for both.
-enum class Multicast : std::uint8_t { none, tokens, weights };
+  // In grouped work, where these differ from tile to tile:
+  int expert = 0;
+  bool weights_read_once = false;
+};
 
 /// A matmul cut into one kernel's tiles.
 struct TileGrid {
@@ -57,10 +61,20 @@ struct TileGrid {
   }
 };
 
+/// How many rows of units, each `stacked` tiles high, make a band: the tokens that stay in L2 while
+/// the weights pass. Where no band would fit, a wave of tiles reads least when it covers a square.
+inline int band_height(const TileGrid& grid, int stacked) {
+  constexpr int kBandBytes = 12 << 20;
+  constexpr int kSquareWaveTokens = 2048;
+  const int tokens = std::max(kSquareWaveTokens, kBandBytes / kBlockK / std::max(grid.k_blocks, 1));
+  return std::min(ceil_div(tokens, grid.tile_tokens * stacked),
+                  ceil_div(grid.token_tiles, stacked));
+}
+
 /// Deals out units, each a tile or a multicast pair of tiles, to the clusters in turn. An odd tile
 /// is paired with one beyond the edge, so that both blocks of a pair take the same steps.
 ///
-/// Units run down a band of tokens and then across, so a band stays in L2 while weights pass.
+/// Units run down a band of tokens and then across.
 class PersistentSchedule {
  public:
   PersistentSchedule(const TileGrid& grid, Multicast multicast)
@@ -69,14 +83,12 @@ class PersistentSchedule {
         channel_pair_(multicast == Multicast::tokens ? 1 : 0) {
     const int height = ceil_div(grid.token_tiles, 1 << token_pair_);
     const int width = ceil_div(grid.channel_tiles, 1 << channel_pair_);
-    const int band_tokens = std::max(kSquareWaveTokens, kBandBytes / kBlockK / grid.k_blocks);
-    const int bands = ceil_div(height, ceil_div(band_tokens, grid.tile_tokens << token_pair_));
-    const int band_height = ceil_div(height, bands);
+    const int even_height = ceil_div(height, ceil_div(height, band_height(grid, 1 << token_pair_)));
     units_ = height * width;
-    full_bands_ = height / band_height;
-    band_units_ = Divisor(band_height * width);
-    band_height_ = Divisor(band_height);
-    last_band_height_ = Divisor(std::max(1, height % band_height));
+    full_bands_ = height / even_height;
+    band_units_ = Divisor(even_height * width);
+    band_height_ = Divisor(even_height);
+    last_band_height_ = Divisor(std::max(1, height % even_height));
   }
 
   OCTAVO_HOST_DEVICE Tile first_tile(int block) const { return tile(block >> paired(), block); }
@@ -100,10 +112,6 @@ class PersistentSchedule {
     return grid_.at((down << token_pair_) + (block & token_pair_),
                     (across << channel_pair_) + (block & channel_pair_));
   }
-
-  static constexpr int kBandBytes = 12 << 20;
-  /// Where no band fits L2, a wave of tiles reads least when it covers a square.
-  static constexpr int kSquareWaveTokens = 2048;
 
   TileGrid grid_;
   int token_pair_;  ///< 1 if a pair's tiles lie side by side along the tokens.

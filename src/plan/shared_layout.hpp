@@ -20,6 +20,8 @@ inline constexpr int kScaleStepsPerFetch = 8;
 inline constexpr int kFragmentCols = 8;
 inline constexpr int kFragmentBytes = kWarpRows * kFragmentCols * 4;
 
+inline constexpr int kTileQueueBytes = 912;  ///< For a grouped kernel.
+
 constexpr int stage_bytes(const KernelShape& shape) {
   return (shape.tokens + shape.channels) * kBlockK;
 }
@@ -50,23 +52,26 @@ struct SharedLayout {
   int panels = 0;           ///< Output panels for each consumer warp (persistent kernels).
   int epilogue_offset = 0;  ///< The panels, or the split-K inbox.
   int scales_offset = 0;
-  int barriers_offset = 0;  ///< Full and empty for each stage, then the inbox's.
+  int barriers_offset = 0;  ///< Full and empty for each stage, then the inbox's, and padding.
+  int queue_offset = 0;     ///< A grouped kernel's tiles, and what goes with them.
   int bytes = 0;
 };
 
 /// The result may exceed `kMaxSharedBytes`, which means that so many stages do not fit.
-constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int split) {
+constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int split,
+                                     int queue_bytes = 0) {
   SharedLayout layout{.stages = stages};
-  // A fetch rides on its first stage, so the ring has room for its steps beyond that stage.
+  // A fetch starts once the stage before its first is free, so the ring has room beyond the stages.
   const int steps_per_stage = kBlockK / shape.k_per_scale;
-  layout.scale_slots = (stages - 1) * steps_per_stage + kScaleStepsPerFetch;
+  layout.scale_slots = stages * steps_per_stage + kScaleStepsPerFetch;
   layout.epilogue_offset = stages * stage_bytes(shape);
   const int scale_bytes = layout.scale_slots * scale_slot_floats(shape) * 4;
-  const int barrier_bytes = (2 * stages + 1) * 8;
+  const int barrier_bytes = (2 * stages + 2) * 8;
 
   int epilogue_bytes = 0;
   if (shape.family == Family::persistent) {
-    const int spare = kMaxSharedBytes - layout.epilogue_offset - scale_bytes - barrier_bytes;
+    const int spare =
+        kMaxSharedBytes - layout.epilogue_offset - scale_bytes - barrier_bytes - queue_bytes;
     const int bytes_per_panel = shape.consumer_warps() * panel_bytes(shape);
     const int whole_tile = shape.slabs() * shape.cols() / panel_cols(shape);
     layout.panels = std::clamp(spare / bytes_per_panel, 1, whole_tile);
@@ -76,7 +81,8 @@ constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int s
   }
   layout.scales_offset = layout.epilogue_offset + epilogue_bytes;
   layout.barriers_offset = layout.scales_offset + scale_bytes;
-  layout.bytes = layout.barriers_offset + barrier_bytes;
+  layout.queue_offset = layout.barriers_offset + barrier_bytes;
+  layout.bytes = layout.queue_offset + queue_bytes;
   return layout;
 }
 

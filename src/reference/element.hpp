@@ -1,4 +1,4 @@
-// One element of any type, as fp32.
+// One element of any floating-point type, as fp32.
 #pragma once
 
 #include <cstdint>
@@ -14,9 +14,8 @@ inline float load(const ConstMatrix& matrix, std::int64_t row, std::int64_t col)
     case DType::fp8: return Fp8::decode(*element<Fp8::Code>(matrix, row, col));
     case DType::bf16: return Bf16::decode(*element<Bf16::Code>(matrix, row, col));
     case DType::fp16: return Fp16::decode(*element<Fp16::Code>(matrix, row, col));
-    case DType::fp32: break;
+    default: return *element<float>(matrix, row, col);
   }
-  return *element<float>(matrix, row, col);
 }
 
 inline void store(const Matrix& matrix, std::int64_t row, std::int64_t col, float value) {
@@ -24,7 +23,7 @@ inline void store(const Matrix& matrix, std::int64_t row, std::int64_t col, floa
     case DType::fp8: *element<Fp8::Code>(matrix, row, col) = Fp8::encode(value); break;
     case DType::bf16: *element<Bf16::Code>(matrix, row, col) = Bf16::encode(value); break;
     case DType::fp16: *element<Fp16::Code>(matrix, row, col) = Fp16::encode(value); break;
-    case DType::fp32: *element<float>(matrix, row, col) = value; break;
+    default: *element<float>(matrix, row, col) = value; break;
   }
 }
 

@@ -4,11 +4,17 @@
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
 #include "plan/problem.hpp"
+#include "plan/steps.hpp"
 
 namespace octavo::reference {
 
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options);
 void dequantize(const ConstQuantized& x, const Matrix& out);
 void matmul(const MatmulProblem& problem);
+
+void run(const SiluMulStep& step);
+void run(const RmsNormStep& step);
+void run(const DispatchStep& step);
+void run(const CombineStep& step);
 
 }  // namespace octavo::reference

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from experts import Grouped
 from octavo import compat
 from support import FLOATS, assert_exact, assert_same_bits, expected_quantization, operands
 
@@ -47,3 +48,58 @@ def test_block_matmul(device, block):
     tensors = (a.codes, b.codes, a.scales, b.scales)
     assert compat.w8a8_block_fp8_matmul(*tensors, block).dtype == torch.bfloat16
     assert_exact(compat.w8a8_block_fp8_matmul(*tensors, block, output_dtype=torch.float32), a, b)
+
+
+def _sglang_arguments(case, out):
+    experts, n, k = case.b.shape
+    sizes = torch.tensor([0, n, k], dtype=torch.int32, device=out.device).repeat(experts, 1)
+    sizes[:, 0] = case.groups["counts"]
+    return {
+        "output": out,
+        "a": case.a.codes,
+        "b": case.b.codes,
+        "scales_a": case.a.scales,
+        "scales_b": case.b.scales,
+        "stride_a": sizes[:, 2],
+        "stride_b": sizes[:, 2].long(),
+        "stride_d": sizes[:, 1],
+        "problem_sizes": sizes,
+        "expert_offsets": case.groups["starts"],
+        "workspace": out.new_empty(0, dtype=torch.uint8),
+    }
+
+
+@pytest.mark.parametrize(("n", "k"), [(192, 384), (256, 256)])
+@pytest.mark.parametrize("k_first", [True, False])
+@pytest.mark.parametrize("index", [torch.int32, torch.int64])
+def test_sglangs_grouped_matmul(device, n, k, k_first, index):
+    case = Grouped([0, 5, 70, 1], n, k, device, index=index)
+    arguments = _sglang_arguments(case, out := case.blank(torch.float16))
+    if k_first:
+        arguments |= {"b": case.b.codes.mT, "scales_b": case.b.scales.mT}
+    compat.es_fp8_blockwise_scaled_grouped_mm(*arguments.values())
+    case.assert_exact(out)
+
+
+@pytest.mark.parametrize(
+    "name", ["output", "a", "b", "scales_a", "scales_b", "problem_sizes", "expert_offsets"]
+)
+def test_sglangs_grouped_matmul_names_a_bad_shape(name):
+    case = Grouped([2, 5], 128, 256, "cpu")
+    arguments = _sglang_arguments(case, case.blank())
+    with pytest.raises(ValueError, match=f"^{name}: expected"):
+        compat.es_fp8_blockwise_scaled_grouped_mm(**arguments | {name: arguments[name][None]})
+
+
+def test_sglangs_grouped_matmul_names_what_disagrees():
+    case = Grouped([2, 5], 192, 128, "cpu")
+    good = _sglang_arguments(case, case.blank())
+    for complaint, change in {
+        "b: expected an axis of K = 64": {"a": good["a"][:, :64]},
+        "expert_offsets: expected torch.int32 or": {
+            "expert_offsets": good["expert_offsets"].short()
+        },
+        r"problem_sizes: .* expert 0 has \[96, 64\]": {"problem_sizes": good["problem_sizes"] // 2},
+    }.items():
+        with pytest.raises(ValueError, match=complaint):
+            compat.es_fp8_blockwise_scaled_grouped_mm(**good | change)

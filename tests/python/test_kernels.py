@@ -1,9 +1,10 @@
-"""Runs every GPU kernel through each of its branches. `make sanitize` runs this file."""
+"""Runs every GPU kernel through each of its branches. `make sanitize-gpu` runs this file."""
 
 import pytest
 import torch
 
 import octavo
+from experts import LAYOUTS, Grouped, Layer
 from octavo._plans import all_plans
 from support import (
     FLOATS,
@@ -60,3 +61,56 @@ def test_every_plan_is_exact(m, n, k, dtype, max_sms, block):
     blank = torch.full_like(want, torch.nan)
     for plan in all_plans(a, b, max_sms=max_sms):
         assert torch.equal(plan.run(a, b, blank.cuda(), bias).cpu(), want), plan.description
+
+
+def _assert_exact_on_the_host(case, dtype, **options):
+    assert torch.equal(case.run(dtype, **options).cpu(), case.expected().cpu().to(dtype))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(
+    ("counts", "n", "k", "dtype", "max_sms"),
+    [
+        ([1, 0, 13, 30, 50, 70, 260, 3], 200, 400, torch.bfloat16, 4),  # Every shape, in pairs.
+        ([1] * 20 + [100, 20], 131, 128, torch.float32, 2),  # Laps of the queue; no TMA out.
+        ([2, 0, 150], 72, 1296, torch.float16, 2),  # No pairs, and laps of the ring.
+        ([40, 3, 0], 256, 3088, torch.bfloat16, 12),  # K is split.
+    ],
+)
+def test_grouped_matmul(counts, n, k, dtype, max_sms, block):
+    _assert_exact_on_the_host(Grouped(counts, n, k, "cuda", block=block), dtype, max_sms=max_sms)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("k", [128, 101])
+def test_grouped_layouts(layout, k):
+    case = Grouped([130] + [0] * 40 + [1], 64, k, "cuda", layout)
+    _assert_exact_on_the_host(case, torch.bfloat16, max_sms=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("width", "block"), [(400, 128), (2000, None), (960, 96), (301, 128)])
+def test_fused_quantizers(width, block, dtype):
+    x, counts = torch.randn(2, 3, 2 * width).to(dtype), torch.tensor([3, 3])
+
+    def steps(device):
+        gate_up, weight = x.to(device), x[0, 0, :width].to(device)
+        residual = gate_up[..., :width].clone()
+        return [
+            octavo.silu_mul_quantize(gate_up, block, counts=counts.to(device), limit=2.0),
+            octavo.rms_norm_quantize(gate_up[..., width:], weight, block, residual=residual),
+            residual,
+        ]
+
+    for got, want in zip(steps("cuda"), steps("cpu"), strict=True):
+        assert_same_bits(got, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "hidden"), [(140, 128), (3, 67)])
+def test_moe(tokens, hidden):
+    layer = Layer(tokens, "cuda", hidden=hidden, choices=9)
+    layer.assert_close(layer.run(first_expert=1, max_sms=4), first_expert=1)

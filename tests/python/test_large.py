@@ -1,9 +1,12 @@
 """Offsets beyond 32 bits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import octavo
+from experts import Grouped, stack
 from support import FP8, assert_exact, assert_same_bits, expected_quantization, operands, rows_of
 
 pytestmark = pytest.mark.large
@@ -57,6 +60,32 @@ def test_an_output_of_more_than_two_billion_values(k, dtype):
     a, b = operands(65600, 32776, k, "cuda")
     out = octavo.matmul(a, b, out_dtype=dtype)
     assert_exact(out[-200:], rows_of(a, slice(-200, None)), b)
+
+
+@pytest.mark.parametrize("part", ["codes", "scales"])
+def test_experts_far_apart(backend_device, part):
+    case = Grouped([1, 0, 2, 0, 3], 8, 256, backend_device)
+    matrices = getattr(case.b, part)
+    case.b = replace(case.b, **{part: far_apart(matrices.flatten(1)).view_as(matrices)})
+    case.assert_exact(case.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [128, 24])
+def test_a_grouped_output_of_more_than_two_billion_values(k):
+    a, _ = operands(65610, 1, k, "cuda")
+    b = stack(3, 32776, k, (128, 128), "cuda")
+    out = octavo.grouped_matmul(a, b, offsets=torch.tensor([1, 65600, 65610], device="cuda"))
+    for expert, rows in [(1, slice(65400, 65600)), (2, slice(65600, None))]:
+        assert_exact(out[rows], rows_of(a, rows), rows_of(b, expert))
+
+
+@pytest.mark.gpu
+def test_fused_quantizers_reach_the_last_rows():
+    x = torch.zeros(524416, 4096, dtype=torch.bfloat16, device="cuda")
+    x[-200:].normal_()
+    for step in (octavo.silu_mul_quantize, lambda rows: octavo.rms_norm_quantize(rows, rows[-1])):
+        assert_same_bits(rows_of(step(x), slice(-300, None)), step(x[-300:].cpu()))
 
 
 def test_extents_of_two_billion_are_refused_at_once(device):

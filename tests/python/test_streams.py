@@ -3,11 +3,13 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
 import octavo
+from experts import Layer
 from octavo._plans import all_plans
 from support import assert_exact, assert_same_bits, normals, operands, product
 
@@ -21,8 +23,11 @@ weight = torch.randn(256, 512, device="cuda")
 def layer():
     w = octavo.quantize(weight, (128, 128))
     odd = octavo.quantize(weight[:, :301], (128, 128))
+    gate_up = octavo.quantize(weight.view(2, 128, 512), (128, 128))
+    down = octavo.quantize(weight.view(4, 512, 64)[:2], (128, 128))
     return [octavo.linear(x, w), octavo.linear(x[:1], w), octavo.linear(x[:, :301], odd),
-            octavo.dequantize(w)]
+            octavo.dequantize(w), octavo.dequantize(octavo.rms_norm_quantize(x, x[0])),
+            octavo.moe(x, (x[:, :3] > 0).int(), x[:, :3], gate_up, down)]
 
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
@@ -56,17 +61,19 @@ def test_work_is_ordered_on_a_side_stream_without_synchronising():
 def test_threads_on_their_own_streams_do_not_interfere():
     weight = normals(512, 4096, (128, 128), "cuda")
     inputs = [torch.randn(m, 4096, device="cuda") for m in (3, 3, 200, 200)]
-    wanted = [octavo.linear(x, weight) for x in inputs]
+    calls = [partial(octavo.linear, x, weight) for x in inputs]
+    calls += [Layer(m, "cuda", hidden=4096).run for m in (1, 1, 200, 200)]
+    wanted = [call() for call in calls]
     torch.cuda.synchronize()
 
-    def work(x):
+    def work(call):
         with torch.cuda.stream(stream := torch.cuda.Stream()):
-            results = [octavo.linear(x, weight) for _ in range(200)]
+            results = [call() for _ in range(200)]
         stream.synchronize()
         return results
 
-    with ThreadPoolExecutor(len(inputs)) as pool:
-        for results, want in zip(pool.map(work, inputs), wanted, strict=True):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for results, want in zip(pool.map(work, calls), wanted, strict=True):
             assert (torch.stack(results) == want).all()
 
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import octavo
+from experts import Layer
+from octavo._fakes import FAKES
 from octavo._quantize import unpack
 from support import assert_exact, assert_same_bits, normals, operands
 
@@ -23,7 +25,7 @@ def test_opcheck_quantize(device, shape, block_rows, column_major):
     )
 
 
-@pytest.mark.parametrize("name", ["dequantize", "matmul", "matmul_out", "linear", "linear_out"])
+@pytest.mark.parametrize("name", sorted(FAKES.keys() - {"quantize"}))
 def test_opcheck(device, name, monkeypatch):
     # opcheck looks for changed inputs with torch.allclose, which cannot read FP8 by itself.
     allclose = torch.allclose
@@ -32,7 +34,17 @@ def test_opcheck(device, name, monkeypatch):
     bias = torch.randn(136, device=device)
     x = torch.randn(5, 256, device=device)
     out = torch.zeros(5, 136, device=device)
+    layer = Layer(5, device)
+    experts = (*unpack("gate_up", layer.gate_up), *unpack("down", layer.down))
+    grouped = (*unpack("a", a), *experts[:4])
+    groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
+    layout = (128, 1e-4, False, True)
     arguments = {
+        "grouped_matmul": (*grouped, None, *groups),
+        "grouped_matmul_out": (*grouped, torch.zeros_like(x), *groups),
+        "moe": (layer.x, layer.ids, layer.weights, *experts, 7.0),
+        "silu_mul_quantize": (x[None], torch.tensor([5], device=device), 7.0, *layout),
+        "rms_norm_quantize": (x, x[0].clone(), x.clone(), 1e-6, *layout),
         "dequantize": (*unpack("a", a), torch.float16),
         "matmul": (*unpack("a", a), *unpack("b", b), torch.float16, bias, True, 4),
         "matmul_out": (*unpack("a", a), *unpack("b", b), out, bias),
@@ -64,6 +76,27 @@ def test_compiles_once_with_m_dynamic(device):
             results = compiled(x)
         for got, want in zip(results, layer(x), strict=True):
             assert got.stride() == want.stride()
+            assert_same_bits(got, want)
+
+
+def test_a_block_of_experts_compiles_once_with_m_dynamic(device):
+    weight = torch.randn(256, device=device)
+    first = Layer(1, device)
+
+    def block(x, residual, ids, weights, offsets):
+        a = octavo.rms_norm_quantize(x, weight, residual=residual)
+        hidden = octavo.silu_mul_quantize(octavo.grouped_matmul(a, first.gate_up, offsets=offsets))
+        filled = octavo.grouped_matmul(hidden, first.down, offsets=offsets, out=torch.empty_like(x))
+        return filled, residual, octavo.moe(x, ids, weights, first.gate_up, first.down)
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    for turn, m in enumerate([7, 18, 131]):
+        layer = Layer(m, device)
+        rest = (layer.ids, layer.weights, torch.tensor([1, 1, 2, 4, m], device=device))
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            results = compiled(layer.x, torch.ones_like(layer.x), *rest)
+        for got, want in zip(results, block(layer.x, torch.ones_like(layer.x), *rest), strict=True):
             assert_same_bits(got, want)
 
 

@@ -33,6 +33,14 @@ __device__ __forceinline__ void arrive_at_peer_if(bool condition, std::uint32_t 
       : "memory");
 }
 
+/// Arrives on the same barrier in block `rank`, and has it await bytes that `send` will bring.
+__device__ __forceinline__ void arrive_at_peer_expecting(Barrier* barrier, int rank, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                   peer_address(barrier, rank)),
+               "r"(bytes)
+               : "memory");
+}
+
 /// Waits for the phase of this parity to complete. Use cluster scope to read what a peer stored.
 template <class Scope = cuda::ptx::scope_cta_t>
 __device__ __forceinline__ void wait(Barrier* barrier, std::uint32_t parity, Scope scope = {}) {

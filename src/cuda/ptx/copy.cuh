@@ -16,6 +16,7 @@ struct BoxAt {
   const CUtensorMap* map;
   int row;
   int col;
+  int matrix = 0;  ///< Within a stack.
 };
 
 /// An L2 policy for loads. Data that is read once should not push out data that is read again.
@@ -37,16 +38,17 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap* map) {
 
 /// Safe before `wait_for_prior_grid`: all writes pass through L2, so it cannot go stale.
 __device__ __forceinline__ void prefetch_box_to_l2(const BoxAt& box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(box.map),
-               "r"(box.col), "r"(box.row));
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(box.map),
+               "r"(box.col), "r"(box.row), "r"(box.matrix));
 }
 
 __device__ __forceinline__ void load_box(void* shared, const BoxAt& box, Barrier* barrier,
                                          std::uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
-      "l"(box.map), "r"(box.col), "r"(box.row), "r"(shared_address(barrier)), "l"(policy)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(box.map), "r"(box.col), "r"(box.row), "r"(box.matrix), "r"(shared_address(barrier)),
+      "l"(policy)
       : "memory");
 }
 
@@ -55,11 +57,11 @@ __device__ __forceinline__ void load_box_for_pair(void* shared, const BoxAt& box
                                                   std::uint64_t policy) {
   constexpr std::uint16_t kBothBlocks = 0b11;
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
           shared_address(shared)),
-      "l"(box.map), "r"(box.col), "r"(box.row), "r"(shared_address(barrier)), "h"(kBothBlocks),
-      "l"(policy)
+      "l"(box.map), "r"(box.col), "r"(box.row), "r"(box.matrix), "r"(shared_address(barrier)),
+      "h"(kBothBlocks), "l"(policy)
       : "memory");
 }
 
@@ -69,7 +71,7 @@ __device__ __forceinline__ void publish_to_tma() {
 }
 
 __device__ __forceinline__ void store_box(const BoxAt& box, const void* shared) {
-  const std::int32_t coordinates[] = {box.col, box.row};
+  const std::int32_t coordinates[] = {box.col, box.row, box.matrix};
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, box.map,
                                   coordinates, shared);
   cuda::ptx::cp_async_bulk_commit_group();

@@ -31,6 +31,15 @@ __device__ __forceinline__ void store_matrices(void* row, const std::uint32_t (&
       : "memory");
 }
 
+/// The same, but each matrix's columns are stored as rows.
+__device__ __forceinline__ void store_matrices_transposed(void* row,
+                                                          const std::uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
 /// Stores to block `rank`, and counts the 16 bytes on that block's `barrier` when they land.
 __device__ __forceinline__ void send(float4* place, float4 values, std::uint64_t* barrier,
                                      int rank) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/element.cuh"
 #include "cuda/ptx/math.cuh"
@@ -12,13 +13,29 @@ namespace octavo::gpu {
 /// Values in one wide access: 16 bytes of a 16-bit type in, 8 bytes of codes out.
 inline constexpr int kWideRun = 8;
 
+/// Where a run starts. Runs of several values lie in contiguous rows, which saves a multiplication.
+template <class T, int kCount, class Memory>
+__device__ __forceinline__ auto* run_at(const BasicMatrix<Memory>& matrix, std::int64_t row,
+                                        std::int64_t col) {
+  return kCount > 1 ? element<T>(matrix, row, 0) + col : element<T>(matrix, row, col);
+}
+
+template <class To, class From, int kCount>
+__device__ __forceinline__ Pack<To, kCount> convert_run(const Pack<From, kCount> from) {
+  Pack<To, kCount> run;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) run.values[i] = static_cast<To>(from.values[i]);
+  return run;
+}
+
 template <class T, int kCount>
 __device__ __forceinline__ Pack<float, kCount> load_run(const T* first) {
-  const auto stored = *reinterpret_cast<const Pack<T, kCount>*>(first);
-  Pack<float, kCount> run;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) run.values[i] = static_cast<float>(stored.values[i]);
-  return run;
+  return convert_run<float>(*reinterpret_cast<const Pack<T, kCount>*>(first));
+}
+
+template <class T, int kCount>
+__device__ __forceinline__ void store_run(T* first, const Pack<T, kCount>& run) {
+  *reinterpret_cast<Pack<T, kCount>*>(first) = run;
 }
 
 template <int kCount>
@@ -37,13 +54,33 @@ __device__ __forceinline__ float max_across_lanes(float amax, int lanes) {
   return amax;
 }
 
+/// The largest value in the thread block.
+__device__ __forceinline__ float max_across_threads(float amax) {
+  __shared__ float of_warp[32];
+  const unsigned lane = threadIdx.x % 32;
+  amax = max_across_lanes(amax, 32);
+  __syncthreads();  // The previous call's readers are done.
+  if (lane == 0) of_warp[threadIdx.x / 32] = amax;
+  __syncthreads();
+  return max_across_lanes(lane < blockDim.x / 32 ? of_warp[lane] : 0, 32);
+}
+
+/// A run's codes, in pairs unless there is only one.
+template <int kCount>
+using Codes = std::conditional_t<kCount == 1, Fp8::Code, Pack<std::uint16_t, (kCount + 1) / 2>>;
+
+template <class Run>
+__device__ __forceinline__ void store_codes(Fp8::Code* first, const Run& codes) {
+  *reinterpret_cast<Run*>(first) = codes;
+}
+
 /// Turns a block's values into codes.
 class Encoder {
  public:
   __device__ explicit Encoder(float scale) : scale_(scale), reciprocal_(scale) {}
 
   template <int kCount>
-  __device__ void store(Fp8::Code* first, Pack<float, kCount> run) const {
+  __device__ Codes<kCount> encode(Pack<float, kCount> run) const {
     if (__builtin_expect(ScaleReciprocal::handles(scale_), 1)) {
 #pragma unroll
       for (float& value : run.values) value = reciprocal_.divide(value);
@@ -52,14 +89,14 @@ class Encoder {
       for (float& value : run.values) value /= scale_;
     }
     if constexpr (kCount == 1) {
-      *first = static_cast<Fp8::Code>(encode_fp8_pair(run.values[0], 0));
+      return static_cast<Fp8::Code>(encode_fp8_pair(run.values[0], 0));
     } else {
-      Pack<std::uint16_t, kCount / 2> codes;
+      Codes<kCount> codes;
 #pragma unroll
       for (int i = 0; i < kCount; i += 2) {
         codes.values[i / 2] = encode_fp8_pair(run.values[i], run.values[i + 1]);
       }
-      *reinterpret_cast<decltype(codes)*>(first) = codes;
+      return codes;
     }
   }
 
@@ -67,5 +104,20 @@ class Encoder {
   float scale_;
   ScaleReciprocal reciprocal_;
 };
+
+/// Whether every block of `out` is made of whole wide runs, aligned there and in `x`.
+inline bool has_wide_runs(const ConstMatrix& x, const Quantized& out, int run = kWideRun) {
+  return out.codes.cols % run == 0 && out.block.cols % run == 0 && has_aligned_rows(x, 16) &&
+         has_aligned_rows(out.codes, run);
+}
+
+/// Calls `body.template operator()<T, kRun>()` for the type and the run length.
+template <int kWide, class Body>
+void with_runs(DType dtype, bool wide, Body body) {
+  with_float_type(dtype, [&]<class T>(T) {
+    if (wide) return body.template operator()<T, kWide>();
+    body.template operator()<T, 1>();
+  });
+}
 
 }  // namespace octavo::gpu

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Par
   Fp8::Code* codes = element<Fp8::Code>(params.out.codes, row, 0) + first_col;
 #pragma unroll
   for (int run = 0; run < kRunsPerLane; ++run) {
-    if (offset_of(run) < width) encoder.store(codes + offset_of(run), runs[run]);
+    if (offset_of(run) < width) store_codes(codes + offset_of(run), encoder.encode(runs[run]));
   }
   if (lane == 0) *element<float>(params.out.scales, row, block_in_row) = scale;
 }

@@ -15,12 +15,6 @@ int ceil_log2(std::int64_t value) {
   return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value - 1)));
 }
 
-/// Whether every block is made of whole, aligned wide runs.
-bool has_wide_runs(const ConstMatrix& x, const Quantized& out) {
-  return x.cols % kWideRun == 0 && out.block.cols % kWideRun == 0 && has_aligned_rows(x, 16) &&
-         has_aligned_rows(out.codes, kWideRun);
-}
-
 template <class T>
 void launch_quantizer(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options,
                       const DeviceScope& device, void* stream) {

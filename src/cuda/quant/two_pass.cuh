@@ -19,17 +19,6 @@ struct Params {
   int log2_threads_per_row;
 };
 
-/// The largest value in the thread block.
-__device__ __forceinline__ float max_across_threads(float amax) {
-  __shared__ float of_warp[kMaxThreads / 32];
-  const unsigned lane = threadIdx.x % 32;
-  amax = max_across_lanes(amax, 32);
-  __syncthreads();  // The previous call's readers are done.
-  if (lane == 0) of_warp[threadIdx.x / 32] = amax;
-  __syncthreads();
-  return max_across_lanes(lane < blockDim.x / 32 ? of_warp[lane] : 0, 32);
-}
-
 /// Calls `visit(row, col)` for this thread's runs in block `(i, j)`.
 template <int kRun, class Visit>
 __device__ __forceinline__ void for_each_run(const Params& params, std::int64_t i, std::int64_t j,
@@ -67,8 +56,8 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ 
     if (threadIdx.x == 0) *element<float>(scales, i, j) = scale;
     const Encoder encoder(scale);
     for_each_run<kRun>(params, i, j, [&](std::int64_t row, std::int64_t col) {
-      encoder.store(element<Fp8::Code>(params.out.codes, row, col),
-                    load_run<T, kRun>(element<T>(params.x, row, col)));
+      store_codes(element<Fp8::Code>(params.out.codes, row, col),
+                  encoder.encode(load_run<T, kRun>(element<T>(params.x, row, col))));
     });
   }
 }

@@ -74,6 +74,22 @@ DeviceInfo device_info(int device_index) {
   return devices[device_index];
 }
 
+bool is_capturing(const Context& context) {
+  const DeviceScope device(context.device_index);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status),
+        "querying a stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void copy_to_host(std::span<std::byte> host, const void* device, const Context& context) {
+  const DeviceScope scope(context.device_index);
+  auto* stream = static_cast<cudaStream_t>(context.stream);
+  check(cudaMemcpyAsync(host.data(), device, host.size(), cudaMemcpyDefault, stream),
+        "reading the groups");
+  check(cudaStreamSynchronize(stream), "reading the groups");
+}
+
 DeviceScope::DeviceScope(int device_index) : index_(device_index) {
   check(cudaGetDevice(&previous_index_), "reading the current device");
   contexts().get(&previous_context_);

@@ -9,22 +9,24 @@
 
 namespace octavo::gpu {
 
-CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box) {
+CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Stack& stack) {
   static const auto encode = OCTAVO_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   const int size = size_of(matrix.dtype);
   const std::array extents = {static_cast<cuuint64_t>(matrix.cols),
-                              static_cast<cuuint64_t>(matrix.rows)};
-  const auto pitch = static_cast<cuuint64_t>(matrix.row_stride * size);
+                              static_cast<cuuint64_t>(matrix.rows),
+                              static_cast<cuuint64_t>(stack.count)};
+  const std::array pitches = {static_cast<cuuint64_t>(matrix.row_stride * size),
+                              static_cast<cuuint64_t>(stack.count > 1 ? stack.stride * size : 0)};
   const std::array box_extents = {static_cast<cuuint32_t>(box.cols),
-                                  static_cast<cuuint32_t>(box.rows)};
-  const std::array<cuuint32_t, 2> steps = {1, 1};
+                                  static_cast<cuuint32_t>(box.rows), cuuint32_t{1}};
+  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
   const CUtensorMapSwizzle swizzle =
       box.cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
 
   CUtensorMap map{};
   const CUresult status =
       encode(&map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-             extents.size(), const_cast<void*>(matrix.data), extents.data(), &pitch,
+             extents.size(), const_cast<void*>(matrix.data), extents.data(), pitches.data(),
              box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
              box.swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

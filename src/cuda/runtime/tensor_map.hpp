@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <cstdint>
+
 #include "octavo/matrix.hpp"
 
 namespace octavo::gpu {
@@ -14,8 +16,14 @@ struct Box {
   bool swizzled = true;  ///< Over the box's width, which must then be 64 or 128 bytes.
 };
 
-/// For a matrix of 8- or 16-bit elements with 16-byte-aligned rows, on the current device.
-/// Beyond the matrix's edges, loads give zeros and stores do nothing.
-CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box);
+/// How many like matrices a map covers, and the elements from one to the next.
+struct Stack {
+  int count = 1;
+  std::int64_t stride = 0;
+};
+
+/// For matrices of 8- or 16-bit elements with 16-byte-aligned rows, on the current device.
+/// Beyond a matrix's edges, loads give zeros and stores do nothing.
+CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Stack& stack = {});
 
 }  // namespace octavo::gpu

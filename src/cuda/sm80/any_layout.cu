@@ -7,7 +7,9 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/runtime/launch.hpp"
+#include "cuda/warp.cuh"
 #include "numeric/integer.hpp"
+#include "plan/tickets.hpp"
 
 namespace octavo::gpu {
 namespace {
@@ -33,7 +35,8 @@ struct Step {
   int width;
 };
 
-__device__ void fill(Panel& panel, const ConstQuantized& source, int first_row, const Step& step) {
+__device__ __forceinline__ void fill(Panel& panel, const ConstQuantized& source, int first_row,
+                                     const Step& step) {
   const int rows = static_cast<int>(source.codes.rows) - first_row;
   const int thread = static_cast<int>(threadIdx.x);
   // Neighbouring threads follow the denser axis.
@@ -69,7 +72,7 @@ struct Sums {
   }
 };
 
-__device__ void accumulate(Sums& sums, const Panel& a, const Panel& b, int width) {
+__device__ __forceinline__ void accumulate(Sums& sums, const Panel& a, const Panel& b, int width) {
   float partial[kFragments][4] = {};
   for (int first = 0; first < width; first += 16) {
     const int k = first + sums.col;
@@ -87,37 +90,65 @@ __device__ void accumulate(Sums& sums, const Panel& a, const Panel& b, int width
   });
 }
 
-__global__ void __launch_bounds__(kThreads)
-    any_layout_matmul(const __grid_constant__ MatmulProblem problem) {
+/// One tile, with the whole block.
+__device__ __forceinline__ void multiply_tile(const MatmulProblem& problem, int first_token,
+                                              int first_channel) {
   __shared__ Panel a;
   __shared__ Panel b;
-  ptx::wait_for_prior_grid();
   const int block_cols = static_cast<int>(problem.a.block.cols);
-  const int token_tiles = max(ceil_div(problem.m(), kSide), 1);
-  const std::int64_t tiles = std::int64_t{token_tiles} * ceil_div(problem.n(), kSide);
+  Sums sums;
+  for (int k = 0; k < problem.k();) {
+    const int left = min(block_cols - k % block_cols, problem.k() - k);
+    const Step step{.block = k / block_cols, .first = k, .width = min(left, kSide)};
+    fill(a, problem.a, first_token, step);
+    fill(b, problem.b, first_channel, step);
+    __syncthreads();
+    accumulate(sums, a, b, step.width);
+    __syncthreads();  // The next step overwrites the panels.
+    k += step.width;
+  }
+  sums.for_each([&](int fragment, int i, int token, int channel) {
+    token += first_token;
+    channel += first_channel;
+    if (token >= problem.m() || channel >= problem.n()) return;
+    float value = sums.values[fragment][i];
+    if (problem.has_bias()) value += load_float(problem.bias, 0, channel);
+    store_float(problem.out, token, channel, value);
+  });
+}
 
+struct DenseParams {
+  MatmulProblem problem;
+  int token_tiles;
+};
+
+__global__ void __launch_bounds__(kThreads)
+    any_layout_matmul(const __grid_constant__ DenseParams params) {
+  ptx::wait_for_prior_grid();
+  const auto& [problem, token_tiles] = params;
+  const std::int64_t tiles = std::int64_t{token_tiles} * ceil_div(problem.n(), kSide);
   for (std::int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const int first_token = static_cast<int>(tile % token_tiles) * kSide;
-    const int first_channel = static_cast<int>(tile / token_tiles) * kSide;
-    Sums sums;
-    for (int k = 0; k < problem.k();) {
-      const int left = min(block_cols - k % block_cols, problem.k() - k);
-      const Step step{.block = k / block_cols, .first = k, .width = min(left, kSide)};
-      fill(a, problem.a, first_token, step);
-      fill(b, problem.b, first_channel, step);
-      __syncthreads();
-      accumulate(sums, a, b, step.width);
-      __syncthreads();  // The next step overwrites the panels.
-      k += step.width;
+    multiply_tile(problem, static_cast<int>(tile % token_tiles) * kSide,
+                  static_cast<int>(tile / token_tiles) * kSide);
+  }
+}
+
+struct GroupedParams {
+  GroupedProblem problem;
+  plan::GroupedSchedule schedule;
+};
+
+__global__ void __launch_bounds__(kThreads)
+    any_layout_grouped_matmul(const __grid_constant__ GroupedParams params) {
+  ptx::wait_for_prior_grid();
+  plan::UnitCursor<WarpLanes, plan::List::all> cursor(
+      params.schedule);  // Every warp finds the same tiles.
+  for (unsigned unit = blockIdx.x; cursor.seek(unit); unit += gridDim.x) {
+    const plan::Tile tile = params.schedule.tile<WarpLanes>(cursor.place_of(unit), 0);
+    const MatmulProblem part = params.problem.of({tile.expert, tile.first_token, tile.tokens});
+    for (int token = 0; token < tile.tokens; token += kSide) {
+      multiply_tile(part, token, tile.first_channel);
     }
-    sums.for_each([&](int fragment, int i, int token, int channel) {
-      token += first_token;
-      channel += first_channel;
-      if (token >= problem.m() || channel >= problem.n()) return;
-      float value = sums.values[fragment][i];
-      if (problem.has_bias()) value += load_float(problem.bias, 0, channel);
-      store_float(problem.out, token, channel, value);
-    });
   }
 }
 
@@ -126,7 +157,15 @@ __global__ void __launch_bounds__(kThreads)
 void matmul_sm80(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context) {
   const LaunchShape shape{.blocks = plan.blocks, .threads = kThreads, .overlaps = plan.overlaps};
-  launch<any_layout_matmul>(problem, shape, DeviceScope(context.device_index), context.stream);
+  launch<any_layout_matmul>(DenseParams{problem, ceil_div(problem.m(), kSide)}, shape,
+                            DeviceScope(context.device_index), context.stream);
+}
+
+void grouped_matmul_sm80(const GroupedProblem& problem, const plan::GroupedPlan& plan,
+                         const Context& context) {
+  const LaunchShape shape{.blocks = plan.blocks, .threads = kThreads, .overlaps = plan.overlaps};
+  launch<any_layout_grouped_matmul>(GroupedParams{problem, schedule_of(problem, plan)}, shape,
+                                    DeviceScope(context.device_index), context.stream);
 }
 
 }  // namespace octavo::gpu

@@ -20,7 +20,7 @@ class ClusterEpilogue {
         seat_(seat),
         split_(params.schedule.split()),
         rank_(split_.remainder(static_cast<int>(blockIdx.x))),
-        arrived_(Pipeline<T>(params.inputs, seat).spare_barrier()) {}
+        arrived_(Pipeline<T>(params.inputs.ring, seat).spare_barrier()) {}
 
   /// One thread calls this, before `ptx::publish_barriers`.
   __device__ void init_barrier() const {
@@ -66,31 +66,13 @@ class ClusterEpilogue {
 
   /// It lies apart from the stages, as a peer may finish while this block still multiplies.
   __device__ float4* inbox(int slot, int sender) const {
-    return reinterpret_cast<float4*>(seat_.shared_at(params_.inputs.layout.epilogue_offset)) +
+    return reinterpret_cast<float4*>(seat_.shared_at(params_.inputs.ring.layout.epilogue_offset)) +
            (slot * split_.value() + sender) * kWarpSize + seat_.lane;
   }
 
-  /// Swaps `first` in the lanes that have `bit` set with `second` in the lanes that do not.
-  __device__ void exchange(float& first, float& second, int bit) const {
-    const bool upper = (seat_.lane & bit) != 0;
-    const float received = __shfl_xor_sync(kAllLanes, upper ? first : second, bit);
-    first = upper ? received : first;
-    second = upper ? second : received;
-  }
-
-  /// A lane holds two tokens of two distant channels. A 4 x 4 transpose among the lanes of four
-  /// neighbouring channels gives it one token of all four, so the warp writes whole sectors.
   __device__ void store_fragment(int id, float4 values) const {
-    exchange(values.x, values.y, 4);
-    exchange(values.z, values.w, 4);
-    exchange(values.x, values.z, 8);
-    exchange(values.y, values.w, 8);
-    const int kept = seat_.row() % 4;  // Which of its four values each of those lanes gave.
-    const int token = id / T::kConsumerWarps * kFragmentCols + seat_.col() + kept % 2;
-    const int channel = id % T::kConsumerWarps * kWarpRows + kept / 2 * 8 + seat_.row() - kept;
-    if (token < tile_.tokens) {
-      store_quad(params_.output, tile_.first_token + token, tile_.first_channel + channel, values);
-    }
+    store_swapped(params_.output, tile_, seat_, id / T::kConsumerWarps * kFragmentCols,
+                  id % T::kConsumerWarps * kWarpRows, values);
   }
 
   const SplitKParams& params_;

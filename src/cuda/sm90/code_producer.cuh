@@ -1,63 +1,17 @@
 // The thread that brings FP8 codes into the pipeline, by TMA.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/tile_source.cuh"
 
 namespace octavo::gpu::sm90 {
-
-/// This block's part in loading one operand of a tile that is `kRows` tall.
-template <int kRows>
-class TileSource {
- public:
-  /// A tile beyond the edge, which only completes a pair, loads the last real one again.
-  __device__ TileSource(const Operand& operand, int first_row)
-      : whole_(first_row < operand.whole_below),
-        multicast_(operand.multicast && whole_),
-        own_row_(multicast_ ? static_cast<int>(blockIdx.x % 2) * (kRows / 2) : 0),
-        first_row_(whole_ ? first_row + own_row_ : operand.last_start),
-        bytes_((whole_ ? kRows : operand.last_rows) * kBlockK),
-        map_(whole_ ? &operand.whole : &operand.last),
-        policy_(ptx::cache_policy(operand.read_once)) {}
-
-  __device__ bool multicast() const { return multicast_; }
-
-  /// What arrives in each stage, the peer's half included.
-  __device__ int bytes() const { return bytes_; }
-
-  __device__ void prefetch_map() const { ptx::prefetch_map(map_); }
-  __device__ void prefetch(int block) const { ptx::prefetch_box_to_l2(box(block)); }
-
-  template <bool kMulticast>
-  __device__ void load(std::byte* stage, int block, ptx::Barrier* barrier) const {
-    if constexpr (kMulticast) {
-      ptx::load_box_for_pair(stage + own_row_ * kBlockK, box(block), barrier, policy_);
-    } else {
-      ptx::load_box(stage, box(block), barrier, policy_);
-    }
-  }
-
- private:
-  __device__ ptx::BoxAt box(int block) const { return {map_, first_row_, block * kBlockK}; }
-
-  bool whole_;
-  bool multicast_;
-  int own_row_;
-  int first_row_;
-  int bytes_;
-  const CUtensorMap* map_;
-  std::uint64_t policy_;
-};
 
 template <class T>
 class CodeProducer {
  public:
   __device__ CodeProducer(const Inputs& inputs, const Seat& seat)
-      : inputs_(inputs), pipeline_(inputs, seat) {}
+      : inputs_(inputs), pipeline_(inputs.ring, seat) {}
 
   /// Waits for the preceding kernel, and meanwhile draws the first weights into L2. Memory would
   /// otherwise stand idle between the two kernels.
@@ -94,7 +48,8 @@ class CodeProducer {
   };
 
   __device__ Sources sources_of(const plan::Tile& tile) const {
-    return {{inputs_.tokens, tile.first_token}, {inputs_.weights, tile.first_channel}};
+    return {{inputs_.tokens, tile.first_token, 0, false},
+            {inputs_.weights, tile.first_channel, 0, inputs_.weights_read_once}};
   }
 
   template <bool kMulticastTokens, bool kMulticastWeights>

@@ -11,9 +11,11 @@ namespace octavo::gpu::sm90 {
 template <class T>
 class StepScales {
  public:
-  __device__ StepScales(const float* slot, const Seat& seat, int slab) {
-    const float* rows = T::kSwapped ? slot + T::kTokens : slot;
-    const float* cols = T::kSwapped ? slot : slot + T::kTokens;
+  template <class Stage>
+  __device__ StepScales(const Pipeline<Stage>& stage, int step, const Seat& seat, int slab) {
+    const float* slot = stage.scales(step);
+    const float* rows = T::kSwapped ? slot + Stage::kTokens : slot;
+    const float* cols = T::kSwapped ? slot : slot + Stage::kTokens;
     const int row = seat.warp_row<T>(slab) + seat.row();
     row_[0] = rows[row / kRowsPerScale];
     row_[1] = kRowsPerScale == 1 ? rows[row + 8] : row_[0];
@@ -47,8 +49,8 @@ class StepScales {
 template <class T>
 using Partial = float[T::kCols / 2];
 
-template <class T>
-__device__ __forceinline__ void start_step(const Pipeline<T>& stage, const Seat& seat, int slab,
+template <class T, class Stage>
+__device__ __forceinline__ void start_step(const Pipeline<Stage>& stage, const Seat& seat, int slab,
                                            int step, Partial<T>& partial) {
   const auto rows = ptx::WgmmaOperand(T::kSwapped ? stage.weights() : stage.tokens()) +
                     seat.slab_row<T>(slab) * kBlockK;
@@ -71,21 +73,21 @@ __device__ __forceinline__ void add_scaled(const Partial<T>& partial, const Step
 }
 
 /// With one partial product, a warpgroup leaves the tensor cores to the others while it scales.
-template <class T>
-__device__ __forceinline__ void multiply_in_turns(Pipeline<T>& pipeline, int stages,
+template <class T, class Stage>
+__device__ __forceinline__ void multiply_in_turns(Pipeline<Stage>& pipeline, int stages,
                                                   const Seat& seat, Sums<T>& sums) {
   Partial<T> partial;
 #pragma unroll 1
   for (; stages > 0; --stages) {
-    const Pipeline<T> stage = pipeline;
+    const Pipeline<Stage> stage = pipeline;
     stage.wait_until_full();
 #pragma unroll
     for (int slab = 0; slab < T::kSlabs; ++slab) {
 #pragma unroll
       for (int step = 0; step < T::kStepsPerStage; ++step) {
         const bool last = slab == T::kSlabs - 1 && step == T::kStepsPerStage - 1;
-        start_step(stage, seat, slab, step, partial);
-        const StepScales<T> scales(stage.scales(step), seat, slab);
+        start_step<T>(stage, seat, slab, step, partial);
+        const StepScales<T> scales(stage, step, seat, slab);
         if (last) pipeline.advance();
         ptx::wgmma_wait<0>(partial);
         if (last) stage.release();
@@ -97,18 +99,18 @@ __device__ __forceinline__ void multiply_in_turns(Pipeline<T>& pipeline, int sta
 
 /// With two, it starts the next product before it scales the last. Registers cannot be indexed, so
 /// the loop takes two stages at a time.
-template <class T>
-__device__ __forceinline__ void multiply_overlapped(Pipeline<T>& pipeline, int stages,
+template <class T, class Stage>
+__device__ __forceinline__ void multiply_overlapped(Pipeline<Stage>& pipeline, int stages,
                                                     const Seat& seat, Sums<T>& sums) {
   static_assert(T::kStepsPerStage == 1);
   const auto start = [&](Partial<T>& partial) {
     pipeline.wait_until_full();
-    start_step(pipeline, seat, 0, 0, partial);
+    start_step<T>(pipeline, seat, 0, 0, partial);
   };
   // Retires the current stage, whose product is in `done`, after starting the next if there is one.
   const auto retire = [&](Partial<T>& done, auto&... next) {
-    const Pipeline<T> stage = pipeline;
-    const StepScales<T> scales(stage.scales(0), seat, 0);
+    const Pipeline<Stage> stage = pipeline;
+    const StepScales<T> scales(stage, 0, seat, 0);
     pipeline.advance();
     (start(next), ...);
     ptx::wgmma_wait<sizeof...(next)>(done);
@@ -132,14 +134,15 @@ __device__ __forceinline__ void multiply_overlapped(Pipeline<T>& pipeline, int s
   }
 }
 
-/// Adds the tile's products to `sums`. Both schedules do the same arithmetic in the same order.
-template <class T>
-__device__ __forceinline__ void multiply(Pipeline<T>& pipeline, const plan::Tile& tile,
-                                         const Seat& seat, Sums<T>& sums) {
+/// Adds the stages' products to `sums`. Both schedules do the same arithmetic in the same order.
+/// `T` is the tile's shape, which may have fewer tokens than the ring's stages hold.
+template <class T, class Stage>
+__device__ __forceinline__ void multiply(Pipeline<Stage>& pipeline, int stages, const Seat& seat,
+                                         Sums<T>& sums) {
   if constexpr (T::kOverlaps) {
-    multiply_overlapped(pipeline, tile.end_block - tile.first_block, seat, sums);
+    multiply_overlapped<T>(pipeline, stages, seat, sums);
   } else {
-    multiply_in_turns(pipeline, tile.end_block - tile.first_block, seat, sums);
+    multiply_in_turns<T>(pipeline, stages, seat, sums);
   }
 }
 

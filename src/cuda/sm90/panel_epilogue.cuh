@@ -1,5 +1,6 @@
-// The persistent kernel's epilogue. Each warp passes its own rows through its own panels of shared
-// memory, so no warp waits for another, and the stores drain during the next tile's mainloop.
+// The epilogue for tiles of many tokens. Each warp passes its own rows through its own panels of
+// shared memory, so no warp waits for another, and the stores drain during the next tile's
+// mainloop.
 #pragma once
 
 #include <cstddef>
@@ -7,53 +8,41 @@
 
 #include "cuda/ptx/copy.cuh"
 #include "cuda/sm90/output.cuh"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/panels.cuh"
 
 namespace octavo::gpu::sm90 {
 
-template <class T>
+template <class T, bool kGrouped = false>
 class PanelEpilogue {
  public:
-  __device__ PanelEpilogue(const PersistentParams& params, const Seat& seat)
-      : params_(params), seat_(seat) {}
+  __device__ PanelEpilogue(const PanelOutput& output, const plan::SharedLayout& layout,
+                           const Seat& seat)
+      : output_(output), panels_(layout, seat), seat_(seat) {}
 
   __device__ void store(const plan::Tile& tile, Sums<T>& sums) const {
-    if (!params_.stores_panels) return store_by_quads(tile, sums);
-    if (params_.output.bias.data != nullptr) add_bias(tile, sums);
-    if (params_.output.matrix.dtype == DType::bf16) {
+    if (!output_.by_tma) return store_by_quads(tile, sums);
+    if (!kGrouped && output_.bias.data != nullptr) add_bias(tile, sums);
+    if (output_.matrix.dtype == DType::bf16) {
       store_by_tma<__nv_bfloat16>(tile, sums);
     } else {
       store_by_tma<__half>(tile, sums);
     }
   }
 
-  /// Waits until TMA has read the panels: before they are reused, and before the block exits.
-  __device__ void reclaim() const {
-    ptx::wait_for_store_reads();
-    __syncwarp();
-  }
-
  private:
   static constexpr int kPanelsPerSlab = T::kCols / T::kPanelCols;
-
-  __device__ int panel_count() const { return params_.inputs.layout.panels; }
-
-  __device__ std::byte* panel(int index) const {
-    return seat_.shared_at(params_.inputs.layout.epilogue_offset +
-                           (seat_.warp * panel_count() + index) * T::kPanelBytes);
-  }
+  static constexpr int kChunksPerRow = T::kPanelCols * 2 / 16;
 
   /// TMA's swizzle: the index of a 128-byte line is XORed into the index of the 16-byte chunk.
   __device__ static int swizzle(int offset) {
-    constexpr int kChunksPerRow = T::kPanelCols * 2 / 16;
     return T::kSwizzlesPanels ? offset ^ ((offset >> 7 & (kChunksPerRow - 1)) << 4) : offset;
   }
 
   /// The bias passes through a panel, which keeps its type and stride out of the unrolled code.
   __device__ void add_bias(const plan::Tile& tile, Sums<T>& sums) const {
-    const ConstMatrix& bias = params_.output.bias;
-    auto* staged = reinterpret_cast<float*>(panel(0));
-    reclaim();
+    const ConstMatrix& bias = output_.bias;
+    auto* staged = reinterpret_cast<float*>(panels_[0]);
+    panels_.reclaim();
     with_float_type(bias.dtype, [&]<class Stored>(Stored) {
 #pragma unroll
       for (int first = 0; first < T::kCols; first += kWarpSize) {
@@ -80,9 +69,9 @@ class PanelEpilogue {
     for (int index = 0; index < T::kSlabs * kPanelsPerSlab; ++index) {
       const int slab = index / kPanelsPerSlab;
       const int first_col = index % kPanelsPerSlab * T::kPanelCols;
-      if (next == 0) reclaim();
-      std::byte* staged = panel(next);
-      next = next + 1 == panel_count() ? 0 : next + 1;
+      if (next == 0) panels_.reclaim();
+      std::byte* staged = panels_[next];
+      next = next + 1 == panels_.count() ? 0 : next + 1;
 #pragma unroll
       for (int col = 0; col < T::kPanelCols; col += 2 * kFragmentCols) {
         const float* values = &sums[slab][(first_col + col) / 2];
@@ -93,17 +82,36 @@ class PanelEpilogue {
       }
       ptx::publish_to_tma();
       __syncwarp();
-      if (ptx::elect_one()) {
-        ptx::store_box({&params_.panels, tile.first_token + seat_.warp_row<T>(slab),
-                        tile.first_channel + first_col},
-                       staged);
-      }
+      send_panel(tile, seat_.warp_row<T>(slab), tile.first_channel + first_col, staged);
+    }
+  }
+
+  __device__ void send_panel(const plan::Tile& tile, int first_row, int channel,
+                             const std::byte* staged) const {
+    const int token = tile.first_token + first_row;
+    const int rows = tile.tokens - first_row;
+    if (!kGrouped || rows >= kWarpRows) {
+      if (ptx::elect_one()) ptx::store_box({&output_.panels, token, channel}, staged);
+    } else {
+      copy_rows(token, rows, channel, staged);
+    }
+  }
+
+  /// TMA stops at the matrix's edge, but not at a group's.
+  __device__ void copy_rows(int token, int rows, int channel, const std::byte* staged) const {
+#pragma unroll 1
+    for (int chunk = seat_.lane; chunk < rows * kChunksPerRow; chunk += kWarpSize) {
+      const int col = channel + chunk % kChunksPerRow * 8;
+      if (col >= output_.matrix.cols) continue;
+      *reinterpret_cast<uint4*>(
+          element<std::uint16_t>(output_.matrix, token + chunk / kChunksPerRow, 0) + col) =
+          *reinterpret_cast<const uint4*>(staged + swizzle(16 * chunk));
     }
   }
 
   /// For fp32 and for layouts that TMA cannot write. A panel holds eight rows in fp32.
   __device__ void store_by_quads(const plan::Tile& tile, const Sums<T>& sums) const {
-    auto* staged = reinterpret_cast<float*>(panel(0));
+    auto* staged = reinterpret_cast<float*>(panels_[0]);
 #pragma unroll
     for (int index = 0; index < T::kSlabs * kPanelsPerSlab * 2; ++index) {
       const int half = index % 2;
@@ -120,7 +128,7 @@ class PanelEpilogue {
       const int end = min(8, tile.tokens - first_row) * T::kPanelCols;
 #pragma unroll 1
       for (int i = 4 * seat_.lane; i < end; i += 4 * kWarpSize) {
-        store_quad(params_.output, tile.first_token + first_row + i / T::kPanelCols,
+        store_quad(output_, tile.first_token + first_row + i / T::kPanelCols,
                    tile.first_channel + first_col + i % T::kPanelCols,
                    *reinterpret_cast<const float4*>(staged + i));
       }
@@ -128,7 +136,8 @@ class PanelEpilogue {
     }
   }
 
-  const PersistentParams& params_;
+  const PanelOutput& output_;
+  Panels<T> panels_;
   const Seat& seat_;
 };
 

@@ -6,6 +6,7 @@
 #include "cuda/runtime/launch.hpp"
 #include "numeric/integer.hpp"
 #include "octavo/matrix.hpp"
+#include "plan/grouped_schedule.hpp"
 #include "plan/schedule.hpp"
 #include "plan/shared_layout.hpp"
 
@@ -16,26 +17,36 @@ struct Operand {
   /// Its box is just the rows that the last tile has: TMA is slow to fill rows that do not exist.
   /// The stage keeps stale codes in their place, which reach only results that are never stored.
   CUtensorMap last;
-  ConstMatrix scales;
   /// The host works out the edge. ptxas 13.0 fuses a clamp and a comparison with its bound into
   /// one instruction, and kernels that chose a map that way crashed.
   int whole_below;
   int last_start;
   int last_rows;
   bool multicast;  ///< Each block of a pair loads half of a whole tile for both.
-  bool read_once;
+};
+
+struct Scales {
+  ConstMatrix tokens;
+  ConstMatrix weights;
+  std::int64_t expert_stride;
+  int channels;
+  Divisor tokens_per_block;
+  Divisor channels_per_block;
+  Divisor steps_per_scale;  ///< Scaling steps along K that one scale block spans.
+};
+
+struct Ring {
+  plan::SharedLayout layout;
+  int sharers;  ///< 2 if either operand is multicast, and otherwise 1.
 };
 
 struct Inputs {
   Operand tokens;
   Operand weights;
-  int channels;
-  Divisor tokens_per_block;
-  Divisor channels_per_block;
-  Divisor steps_per_scale;  ///< Scaling steps along K that one scale block spans.
-  plan::SharedLayout layout;
-  int sharers;          ///< 2 if either operand is multicast, and otherwise 1.
+  Scales scales;
+  Ring ring;
   int prefetch_blocks;  ///< How far along K to prefetch weights while the preceding kernel ends.
+  bool weights_read_once;
 };
 
 struct Output {
@@ -44,12 +55,15 @@ struct Output {
   bool aligned_quads;  ///< Four channels can be stored at once.
 };
 
+struct PanelOutput : Output {
+  bool by_tma;         ///< The output is 16-bit and TMA can write it.
+  CUtensorMap panels;  ///< Set if `by_tma`.
+};
+
 struct PersistentParams {
   Inputs inputs;
-  CUtensorMap panels;  ///< Set if `stores_panels`.
-  Output output;
+  PanelOutput output;
   plan::PersistentSchedule schedule;
-  bool stores_panels;  ///< The output is 16-bit and TMA can write it.
 };
 
 struct SplitKParams {
@@ -58,10 +72,30 @@ struct SplitKParams {
   plan::SplitKSchedule schedule;
 };
 
-/// `kernel` indexes `plan::kKernels`, and must be of the family that takes these parameters.
+/// A box's height is fixed in its map, so there is a map for each of several heights.
+inline constexpr int kTokenBoxCount = 8;
+OCTAVO_HOST_DEVICE constexpr int token_box_rows(int index) {
+  constexpr int kRows[kTokenBoxCount] = {1, 2, 4, 8, 16, 32, 48, 64};
+  return kRows[index];
+}
+
+struct GroupedParams {
+  CUtensorMap token_boxes[kTokenBoxCount];
+  Operand weights;
+  PanelOutput output;
+  Scales scales;
+  Ring ring;
+  plan::GroupedSchedule schedule;
+  void* counters;
+  float* split_sums;
+};
+
+/// `kernel` indexes the table of those that take these parameters.
 void launch_kernel(int kernel, const PersistentParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream);
+void launch_kernel(int kernel, const GroupedParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 
 }  // namespace octavo::gpu::sm90

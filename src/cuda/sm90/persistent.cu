@@ -20,24 +20,24 @@ __device__ __forceinline__ void produce(const PersistentParams& params, Producer
 
 template <class T>
 __device__ __forceinline__ void consume(const PersistentParams& params, const Seat& seat) {
-  Pipeline<T> pipeline(params.inputs, seat);
-  const PanelEpilogue<T> epilogue(params, seat);
-  if (params.stores_panels && threadIdx.x == 0) ptx::prefetch_map(&params.panels);
+  Pipeline<T> pipeline(params.inputs.ring, seat);
+  const PanelEpilogue<T> epilogue(params.output, params.inputs.ring.layout, seat);
+  if (params.output.by_tma && threadIdx.x == 0) ptx::prefetch_map(&params.output.panels);
   ptx::wait_for_prior_grid();
   for_each_tile(params, [&](const plan::Tile& tile) {
     Sums<T> sums = {};
-    multiply(pipeline, tile, seat, sums);
+    multiply<T>(pipeline, tile.end_block - tile.first_block, seat, sums);
     epilogue.store(tile, sums);
   });
-  epilogue.reclaim();
+  Panels<T>::reclaim();
 }
 
 template <class T>
 __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
     persistent_matmul(const __grid_constant__ PersistentParams params) {
   const Seat seat;
-  if (threadIdx.x == 0) Pipeline<T>(params.inputs, seat).init_barriers();
-  ptx::publish_barriers(params.inputs.sharers > 1);
+  if (threadIdx.x == 0) Pipeline<T>(params.inputs.ring, seat).init_barriers();
+  ptx::publish_barriers(params.inputs.ring.sharers > 1);
 
   if (seat.warp >= T::kConsumerWarps) {
     if constexpr (T::kTradesRegisters) ptx::shrink_registers<plan::kProducerRegisters>();
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
       produce(params, producer);
       producer.finish();
     } else if (seat.warp == T::kConsumerWarps + 1) {
-      ScaleProducer<T> producer(params.inputs, seat);
+      ScaleProducer<T> producer(params.inputs.scales, params.inputs.ring, seat);
       produce(params, producer);
     }
   } else {

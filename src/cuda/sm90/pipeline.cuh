@@ -18,9 +18,9 @@ namespace octavo::gpu::sm90 {
 template <class T>
 class Pipeline {
  public:
-  __device__ Pipeline(const Inputs& inputs, const Seat& seat)
-      : layout_(inputs.layout),
-        sharers_(T::kSwapped ? 1 : inputs.sharers),
+  __device__ Pipeline(const Ring& ring, const Seat& seat)
+      : layout_(ring.layout),
+        sharers_(T::kSwapped ? 1 : ring.sharers),
         lane_(seat.lane),
         first_stage_(seat.shared),
         first_slot_(first_stage_ + layout_.scales_offset),

@@ -14,9 +14,9 @@ namespace octavo::gpu::sm90 {
 template <class T>
 class ScaleProducer {
  public:
-  __device__ ScaleProducer(const Inputs& inputs, const Seat& seat)
-      : inputs_(inputs),
-        pipeline_(inputs, seat),
+  __device__ ScaleProducer(const Scales& scales, const Ring& ring, const Seat& seat)
+      : scales_(scales),
+        pipeline_(ring, seat),
         lane_(seat.lane),
         ahead_(seat.lane % kSteps),
         row_(seat.lane / kSteps) {}
@@ -25,19 +25,19 @@ class ScaleProducer {
   __device__ void start(const plan::Tile& tile) const {
     const int block = tile.first_block + lane_;
     if (block < tile.end_block) {
-      ptx::prefetch_to_l2(channel_row(tile.first_channel) +
-                          column_of(block * T::kStepsPerStage) * inputs_.weights.scales.col_stride);
+      ptx::prefetch_to_l2(channel_row(tile, 0) +
+                          column_of(block * T::kStepsPerStage) * scales_.weights.col_stride);
     }
     ptx::wait_for_prior_grid();
   }
 
   __device__ void load(const plan::Tile& tile) {
     const float* tokens = token_row(tile.first_token + row_);
-    const float* channels = channel_row(tile.first_channel + row_ * T::kChannelsPerScale);
+    const float* channels = channel_row(tile, row_ * T::kChannelsPerScale);
 
     for (int block = tile.first_block; block < tile.end_block; ++block, pipeline_.advance()) {
-      pipeline_.wait_until_empty();
       // Consumers reach a fetch's later stages only through its first, whose barrier covers all.
+      // Its slots are free a stage before that one is, which gives it a head start.
       if ((block - tile.first_block) % kStagesPerFetch == 0) {
         const int step = block * T::kStepsPerStage + ahead_;
         if (step < tile.end_block * T::kStepsPerStage) {
@@ -46,8 +46,10 @@ class ScaleProducer {
           fetch_tokens(slot, tokens, tile, column);
           fetch_channels(slot + T::kTokens, channels, tile, column);
         }
+        pipeline_.wait_until_empty();
         ptx::arrive_after_floats(pipeline_.full());
       } else {
+        pipeline_.wait_until_empty();
         ptx::arrive(pipeline_.full());
       }
     }
@@ -60,27 +62,27 @@ class ScaleProducer {
 
   /// Steps past the end of K multiply zeros, and borrow the last scale.
   __device__ int column_of(int step) const {
-    return min(inputs_.steps_per_scale.quotient(step),
-               static_cast<int>(inputs_.weights.scales.cols) - 1);
+    return min(scales_.steps_per_scale.quotient(step), static_cast<int>(scales_.weights.cols) - 1);
   }
 
   __device__ const float* token_row(int token) const {
-    return element<float>(inputs_.tokens.scales, inputs_.tokens_per_block.quotient(token), 0);
+    return element<float>(scales_.tokens, scales_.tokens_per_block.quotient(token), 0);
   }
 
   /// Channels past the edge borrow the last scale.
-  __device__ const float* channel_row(int channel) const {
-    const int row = inputs_.channels_per_block.quotient(min(channel, inputs_.channels - 1));
-    return element<float>(inputs_.weights.scales, row, 0);
+  __device__ const float* channel_row(const plan::Tile& tile, int offset) const {
+    const int channel = tile.first_channel + offset;
+    const int row = scales_.channels_per_block.quotient(min(channel, scales_.channels - 1));
+    return element<float>(scales_.weights, row, 0) + tile.expert * scales_.expert_stride;
   }
 
   /// Tokens past the edge keep a stale scale, which reaches only results that are never stored.
   __device__ void fetch_tokens(float* slot, const float* first_row, const plan::Tile& tile,
                                int column) const {
-    const std::int64_t offset = column * inputs_.tokens.scales.col_stride;
-    const std::int64_t pitch = kRowsPerCopy * inputs_.tokens.scales.row_stride;
+    const std::int64_t offset = column * scales_.tokens.col_stride;
+    const std::int64_t pitch = kRowsPerCopy * scales_.tokens.row_stride;
     const float* source = first_row + offset;
-    if (inputs_.tokens_per_block.value() > 1) {
+    if (scales_.tokens_per_block.value() > 1) {
 #pragma unroll 1
       for (int i = row_; i < tile.tokens; i += kRowsPerCopy) {
         ptx::load_float(slot + i, token_row(tile.first_token + i) + offset);
@@ -102,18 +104,17 @@ class ScaleProducer {
   __device__ void fetch_channels(float* slot, const float* first_row, const plan::Tile& tile,
                                  int column) const {
     constexpr int kCount = T::kChannels / T::kChannelsPerScale;
-    const std::int64_t offset = column * inputs_.weights.scales.col_stride;
+    const std::int64_t offset = column * scales_.weights.col_stride;
     if (row_ < kCount) ptx::load_float(slot + row_, first_row + offset);
     if constexpr (kCount > kRowsPerCopy) {
 #pragma unroll 1
       for (int i = row_ + kRowsPerCopy; i < kCount; i += kRowsPerCopy) {
-        ptx::load_float(slot + i,
-                        channel_row(tile.first_channel + i * T::kChannelsPerScale) + offset);
+        ptx::load_float(slot + i, channel_row(tile, i * T::kChannelsPerScale) + offset);
       }
     }
   }
 
-  const Inputs& inputs_;
+  const Scales& scales_;
   Pipeline<T> pipeline_;
   int lane_;
   int ahead_;  ///< This lane's step within a fetch. Neighbouring lanes read neighbouring scales.

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
   const Seat seat;
   const plan::Tile tile = params.schedule.tile(static_cast<int>(blockIdx.x));
   const ClusterEpilogue<T> epilogue(params, tile, seat);
-  Pipeline<T> pipeline(params.inputs, seat);
+  Pipeline<T> pipeline(params.inputs.ring, seat);
   if (threadIdx.x == 0) {
     pipeline.init_barriers();
     epilogue.init_barrier();
@@ -39,14 +39,14 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
     producer.load(tile);
     producer.finish();
   } else if (seat.warp > T::kConsumerWarps) {
-    ScaleProducer<T> producer(params.inputs, seat);
+    ScaleProducer<T> producer(params.inputs.scales, params.inputs.ring, seat);
     producer.start(tile);
     producer.load(tile);
   } else {
     prefetch_bias<T>(params.output.bias, tile);
     ptx::wait_for_prior_grid();
     Sums<T> sums = {};
-    multiply(pipeline, tile, seat, sums);
+    multiply<T>(pipeline, tile.end_block - tile.first_block, seat, sums);
     epilogue.store(sums);
   }
 }

@@ -18,9 +18,9 @@ using plan::kWarpRows;
 using plan::kWarpSize;
 
 /// "Rows" and "cols" are wgmma's: tokens and channels, or the reverse in a swapped kernel.
-template <int kIndex>
+template <class Row>
 struct Tiling {
-  static constexpr plan::KernelShape kShape = plan::kKernels[kIndex];
+  static constexpr plan::KernelShape kShape = Row::kShape;
 
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr bool kOverlaps = kShape.overlaps();
@@ -46,12 +46,17 @@ struct Tiling {
   static constexpr bool kSwizzlesPanels = swizzles_panels(kShape);
 };
 
+template <int kIndex>
+struct DenseRow {
+  static constexpr plan::KernelShape kShape = plan::kKernels[kIndex];
+};
+
 /// Calls `body` with the `Tiling` of table row `kernel`, which belongs to `kFamily`.
 template <plan::Family kFamily, int kIndex = 0, class Body>
 void with_tiling(int kernel, Body body) {
   if constexpr (kIndex < plan::kKernelCount) {
     if constexpr (plan::kKernels[kIndex].family == kFamily) {
-      if (kernel == kIndex) return body(Tiling<kIndex>{});
+      if (kernel == kIndex) return body(Tiling<DenseRow<kIndex>>{});
     }
     with_tiling<kFamily, kIndex + 1>(kernel, body);
   }

@@ -1,0 +1,102 @@
+"""Tells PyTorch's tracers what each operator returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _fake_quantize(
+    x: Tensor, block_rows: int, block_cols: int, _floor: float, _ue8m0: bool, column_major: bool
+) -> tuple[Tensor, Tensor]:
+    shape = list(x.shape)
+    shape[-1] = (shape[-1] + block_cols - 1) // block_cols
+    if len(shape) > 1:
+        shape[-2] = (shape[-2] + block_rows - 1) // block_rows
+    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    if not column_major:
+        return codes, x.new_empty(shape, dtype=torch.float32)
+    strides: list[int] = []
+    rows: Any = 1  # An int, or a symbol for one.
+    for size in reversed(shape[:-1]):
+        strides.insert(0, rows)
+        rows *= torch.sym_max(size, 1)
+    return codes, x.new_empty_strided(shape, [*strides, (rows + 3) // 4 * 4], dtype=torch.float32)
+
+
+def _check_devices(names: str, *arguments: object) -> None:
+    """One meta tensor among real ones brings a call here, and must not yield garbage."""
+    named = zip(names.split(), arguments, strict=False)
+    (first_name, first), *others = [(name, x) for name, x in named if isinstance(x, Tensor)]
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{name}: expected a tensor on {first.device} like {first_name}, "
+                f"got one on {tensor.device}"
+            )
+
+
+def _fake_dequantize(
+    codes: Tensor, scales: Tensor, _rows: int, _cols: int, dtype: torch.dtype
+) -> Tensor:
+    _check_devices("x.codes x.scales", codes, scales)
+    return codes.new_empty(codes.shape, dtype=dtype)
+
+
+def _fake_product(x: Tensor, default: torch.dtype, weight: Tensor, *rest: Any) -> Tensor | None:
+    _scales, _rows, _cols, result, *_options = rest
+    if isinstance(result, Tensor):
+        return None
+    return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=result or default)
+
+
+def _fake_matmul(a: Tensor, scales: Tensor, _rows: int, _cols: int, *layer: Any) -> Tensor | None:
+    _check_devices("a.codes a.scales b.codes b.scales _ _ out bias", a, scales, *layer)
+    return _fake_product(a, torch.bfloat16, *layer)
+
+
+def _fake_linear(x: Tensor, *layer: Any) -> Tensor | None:
+    _check_devices("x weight.codes weight.scales _ _ out bias", x, *layer)
+    return _fake_product(x, x.dtype, *layer)
+
+
+def _fake_silu_mul(
+    gate_up: Tensor, counts: Tensor | None, _limit: float | None, *layout: Any
+) -> tuple[Tensor, Tensor]:
+    _check_devices("gate_up counts", gate_up, counts)
+    return _fake_quantize(gate_up[..., : gate_up.shape[-1] // 2], 1, *layout)
+
+
+def _fake_rms_norm(
+    x: Tensor, weight: Tensor, residual: Tensor | None, _epsilon: float, *layout: Any
+) -> tuple[Tensor, Tensor]:
+    _check_devices("x weight residual", x, weight, residual)
+    return _fake_quantize(x, 1, *layout)
+
+
+def _fake_grouped(a: Tensor, scales: Tensor, _rows: int, _cols: int, *rest: Any) -> Tensor | None:
+    names = "a.codes a.scales b.codes b.scales _ _ out counts starts offsets row_ids"
+    _check_devices(names, a, scales, *rest)
+    return _fake_product(a, torch.bfloat16, *rest)
+
+
+def _fake_moe(x: Tensor, *rest: Any) -> Tensor:
+    names = "x expert_ids expert_weights gate_up.codes gate_up.scales _ _ down.codes down.scales"
+    _check_devices(names, x, *rest)
+    return x.new_empty(x.shape)
+
+
+FAKES: dict[str, Callable[..., Any]] = {
+    "quantize": _fake_quantize,
+    "dequantize": _fake_dequantize,
+    "silu_mul_quantize": _fake_silu_mul,
+    "rms_norm_quantize": _fake_rms_norm,
+    "matmul": _fake_matmul,
+    "matmul_out": _fake_matmul,
+    "linear": _fake_linear,
+    "linear_out": _fake_linear,
+    "grouped_matmul": _fake_grouped,
+    "grouped_matmul_out": _fake_grouped,
+    "moe": _fake_moe,
+}

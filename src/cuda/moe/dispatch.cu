@@ -1,0 +1,147 @@
+// Sorts the choices by expert, and quantises each token once into all of its rows.
+//
+// Every block counts all the choices for itself, which costs less than a launch to share the
+// counts. Within an expert the order of the rows may vary, but no row's result depends on its
+// place.
+#include <algorithm>
+
+#include "cuda/backend.hpp"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/quant/teams.cuh"
+#include "cuda/runtime/launch.hpp"
+#include "cuda/warp.cuh"
+
+namespace octavo::gpu {
+namespace {
+
+constexpr int kThreads = 1024;
+
+struct Params {
+  DispatchStep step;
+  Teams teams;
+  Divisor choices;
+  int tokens_per_block;
+};
+
+/// Calls `visit(index, expert)` for this thread's share of the choices of some tokens.
+template <class Visit>
+__device__ __forceinline__ void for_each_choice(const Params& params, int first_token,
+                                                int end_token, Visit visit) {
+  constexpr int kInFlight = 4;
+  const Divisor& choices = params.choices;
+  const int end = end_token * choices.value();
+  for (int first = first_token * choices.value() + static_cast<int>(threadIdx.x); first < end;
+       first += kInFlight * kThreads) {
+    int experts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int index = min(first + i * kThreads, end - 1);
+      experts[i] = params.step.expert_of(choices.quotient(index), choices.remainder(index));
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kThreads < end) visit(first + i * kThreads, experts[i]);
+    }
+  }
+}
+
+/// One warp turns counts into starts, a stretch to each lane. Block 0 publishes them.
+__device__ __forceinline__ void find_starts(const DispatchStep& step, int* counts) {
+  const int stretch = ceil_div(step.experts + 1, WarpLanes::kCount);
+  const int first = WarpLanes::index() * stretch;
+  const int end = min(first + stretch, step.experts + 1);
+  int own = 0;
+  for (int expert = first; expert < end; ++expert) own += counts[expert];
+  int start = static_cast<int>(WarpLanes::running_sum(own)) - own;
+  for (int expert = first; expert < end; ++expert) {
+    const int count = counts[expert];
+    counts[expert] = start;
+    if (blockIdx.x == 0) step.offsets[expert] = start;
+    start += count;
+  }
+}
+
+/// Gives rows to the choices of this block's tokens, after those of all earlier tokens.
+__device__ __forceinline__ void place_rows(const Params& params, int first_token, int end_token) {
+  extern __shared__ int next_row[];
+  const DispatchStep& step = params.step;
+  const auto take_row = [&](int, int expert) {
+    return expert < 0 ? -1 : atomicAdd(&next_row[expert], 1);
+  };
+  for (int i = static_cast<int>(threadIdx.x); i <= step.experts; i += kThreads) next_row[i] = 0;
+  __syncthreads();
+  for_each_choice(params, 0, static_cast<int>(step.ids.rows), take_row);
+  __syncthreads();
+  if (threadIdx.x < WarpLanes::kCount) find_starts(step, next_row);
+  __syncthreads();
+  for_each_choice(params, 0, first_token, take_row);
+  __syncthreads();
+  for_each_choice(params, first_token, end_token,
+                  [&](int index, int expert) { step.rows[index] = take_row(index, expert); });
+  __syncthreads();  // Other threads store to these rows.
+}
+
+template <class T, int kRun>
+struct ScatteredRows {
+  const Params& params;
+  int first_token;
+
+  __device__ static bool wanted(int /*token*/) { return true; }
+
+  __device__ Pack<float, kRun> load(int token, int col) const {
+    return load_run<T, kRun>(run_at<T, kRun>(params.step.x, first_token + token, col));
+  }
+
+  /// Several rows are read before any is stored to, or each store would hold up the next read.
+  __device__ void for_each_place(int token, auto visit) const {
+    constexpr int kAtOnce = 4;
+    const int choices = params.choices.value();
+    const std::int32_t* rows = params.step.rows + (first_token + token) * choices;
+#pragma unroll 1
+    for (int first = 0; first < choices; first += kAtOnce) {
+      int places[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) places[i] = first + i < choices ? rows[first + i] : -1;
+#pragma unroll
+      for (const int place : places) {
+        if (place >= 0) visit(place);
+      }
+    }
+  }
+};
+
+template <class T, int kRun>
+__global__ void __launch_bounds__(kThreads, 1) dispatch(const __grid_constant__ Params params) {
+  const ConstMatrix& x = params.step.x;
+  const int first_token = static_cast<int>(blockIdx.x) * params.tokens_per_block;
+  const int tokens = min(params.tokens_per_block, static_cast<int>(x.rows) - first_token);
+  // The first values arrive while the block sorts.
+  if (const int col = static_cast<int>(threadIdx.x) * kRun; col < x.cols) {
+    ptx::prefetch_to_l2(element<T>(x, first_token, col));
+  }
+  ptx::wait_for_prior_grid();
+  ptx::admit_next_grid();
+  place_rows(params, first_token, first_token + tokens);
+  params.teams.quantize<kRun>(0, tokens, ScatteredRows<T, kRun>{params, first_token});
+}
+
+}  // namespace
+
+void run(const DispatchStep& step, const Context& context) {
+  const DeviceScope device(context.device_index);
+  const int tokens = static_cast<int>(step.x.rows);
+  const int tokens_per_block = ceil_div(tokens, device_info(device.index()).sm_count);
+  const LaunchShape shape{.blocks = ceil_div(tokens, tokens_per_block),
+                          .threads = kThreads,
+                          .shared_bytes = (step.experts + 1) * static_cast<int>(sizeof(int))};
+  const bool wide = has_wide_runs(step.x, step.out, Teams::kWideRun);
+  with_runs<Teams::kWideRun>(step.x.dtype, wide, [&]<class T, int kRun> {
+    const Params params{.step = step,
+                        .teams = Teams(step.out, {}, kRun, kThreads),
+                        .choices = Divisor(static_cast<int>(step.ids.cols)),
+                        .tokens_per_block = tokens_per_block};
+    launch<dispatch<T, kRun>>(params, shape, device, context.stream);
+  });
+}
+
+}  // namespace octavo::gpu

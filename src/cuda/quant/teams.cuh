@@ -1,0 +1,106 @@
+// The loop of the quantisers whose values are computed, or go to several places.
+//
+// A team of threads takes each 1 x B block: a few lanes, or for a long block the whole thread
+// block. A thread keeps its first run in registers, and in the usual block that is its only one. It
+// computes any others twice.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "cuda/quant/block.cuh"
+#include "numeric/integer.hpp"
+
+namespace octavo::gpu {
+
+class Teams {
+ public:
+  /// Twice the plain quantiser's, so that the work for each block is spread over more values.
+  static constexpr int kWideRun = 16;
+
+  /// A crew of `crew` thread blocks, of `threads` each, shares the blocks of rows like `out`'s.
+  Teams(const Quantized& out, const QuantizeOptions& options, int run, int threads, int crew = 1)
+      : out_(out),
+        options_(options),
+        cols_(static_cast<int>(out.codes.cols)),
+        block_cols_(static_cast<int>(out.block.cols)),
+        blocks_per_row_(static_cast<int>(out.scales.cols)),
+        size_(size_for(out, run, threads)),
+        per_member_(threads / size_.value()),
+        step_rows_(blocks_per_row_.quotient(crew * per_member_)),
+        step_blocks_(blocks_per_row_.remainder(crew * per_member_)) {}
+
+  static int size_for(const Quantized& out, int run, int threads) {
+    constexpr int kMostRunsInAWarp = 2 * 32;
+    const auto runs = static_cast<unsigned>(out.block.cols / run);
+    return runs > kMostRunsInAWarp ? threads : static_cast<int>(std::min(std::bit_ceil(runs), 32U));
+  }
+
+  /// Every thread of crew member `member` calls this. `rows` has these functions:
+  ///   wanted(row)                      whether to quantise the row
+  ///   load(row, col)                   the run of values that starts there
+  ///   for_each_place(row, visit)       calls `visit` with each row of `out` that it goes to
+  template <int kRun, class Rows>
+  __device__ void quantize(int member, int row_count, const Rows& rows) const {
+    const int thread = static_cast<int>(threadIdx.x);
+    const int first = member * per_member_ + size_.quotient(thread);
+    const int offset = size_.remainder(thread) * kRun;
+    std::int64_t row = blocks_per_row_.quotient(first);
+    int block = blocks_per_row_.remainder(first);
+    // Teams that share a warp stay together for the shuffles.
+    while (__any_sync(kAllLanes, row < row_count)) {
+      const bool wanted = row < row_count && rows.wanted(static_cast<int>(row));
+      if (__any_sync(kAllLanes, wanted)) {
+        const int width = wanted ? min(block_cols_, cols_ - block * block_cols_) : 0;
+        quantize_block<kRun>(rows, static_cast<int>(row), block, offset, width);
+      }
+      const bool carries = block >= blocks_per_row_.value() - step_blocks_;
+      block += step_blocks_ - (carries ? blocks_per_row_.value() : 0);
+      row += step_rows_ + (carries ? 1 : 0);
+    }
+  }
+
+ private:
+  template <int kRun, class Rows>
+  __device__ void quantize_block(const Rows& rows, int row, int block, unsigned offset,
+                                 unsigned width) const {
+    const unsigned stride = size_.value() * kRun;
+    const auto col_at = [&](unsigned i) { return block * block_cols_ + static_cast<int>(i); };
+    Pack<float, kRun> kept{};
+    if (offset < width) kept = rows.load(row, col_at(offset));
+    float amax = max_magnitude(0, kept);
+#pragma unroll 1
+    for (unsigned i = offset + stride; i < width; i += stride) {
+      amax = max_magnitude(amax, rows.load(row, col_at(i)));
+    }
+    amax = size_.value() > 32 ? max_across_threads(amax) : max_across_lanes(amax, size_.value());
+    if (offset >= width) return;
+
+    const float scale = block_scale(amax, options_);
+    const Encoder encoder(scale);
+    const auto store = [&](unsigned i, const Codes<kRun>& codes) {
+      rows.for_each_place(row, [&](std::int64_t place) {
+        store_codes(run_at<Fp8::Code, kRun>(out_.codes, place, col_at(i)), codes);
+        if (i == 0) *element<float>(out_.scales, place, block) = scale;
+      });
+    };
+    store(offset, encoder.encode(kept));
+#pragma unroll 1
+    for (unsigned i = offset + stride; i < width; i += stride) {
+      store(i, encoder.encode(rows.load(row, col_at(i))));
+    }
+  }
+
+  Quantized out_;
+  QuantizeOptions options_;
+  int cols_;
+  int block_cols_;
+  Divisor blocks_per_row_;
+  Divisor size_;
+  int per_member_;
+  int step_rows_;  ///< From a team's block to its next.
+  int step_blocks_;
+};
+
+}  // namespace octavo::gpu

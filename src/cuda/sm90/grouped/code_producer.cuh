@@ -1,0 +1,81 @@
+// The thread that brings a group's FP8 codes into the pipeline, by TMA.
+#pragma once
+
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/grouped/tile_queue.cuh"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/tile_source.cuh"
+
+namespace octavo::gpu::sm90 {
+
+/// Tokens come in the smallest box that holds them, or in two if they exceed a slab. A box may
+/// reach into the next group: those rows affect only results that are never stored.
+template <class T>
+class GroupedCodeProducer {
+ public:
+  __device__ GroupedCodeProducer(const GroupedParams& params, const Seat& seat)
+      : params_(params), pipeline_(params.ring, seat) {}
+
+  /// The choice of copies is made outside the loop, which must keep up with the narrowest tiles.
+  __device__ void load(const plan::Tile& tile, const TileQueue& queue) {
+    if (tile.tokens <= kSlabRows) return stream<Boxes::one>(tile, queue);
+    if (params_.ring.sharers == 1) return stream<Boxes::two>(tile, queue);
+    stream<Boxes::one_each>(tile, queue);
+  }
+
+  __device__ void finish() {
+    ptx::admit_next_grid();
+    pipeline_.drain();
+  }
+
+ private:
+  enum class Boxes : std::uint8_t { one, two, one_each /* of a pair, for both */ };
+
+  template <Boxes kTokens>
+  __device__ void stream(const plan::Tile& tile, const TileQueue& queue) {
+    constexpr int kBoxes = kTokens == Boxes::one ? 1 : 2;
+    int box = 0;
+    int rows = token_box_rows(0);
+#pragma unroll
+    for (int i = 1; i < kTokenBoxCount; ++i) {
+      if (kBoxes * token_box_rows(i - 1) < tile.tokens) {
+        box = i;
+        rows = token_box_rows(i);
+      }
+    }
+    const CUtensorMap* map = &params_.token_boxes[box];
+    const TileSource<T::kChannels> weights(params_.weights, tile.first_channel, tile.expert,
+                                           tile.weights_read_once);
+    const std::uint64_t policy = ptx::cache_policy(false);
+    const int own_row = static_cast<int>(blockIdx.x % 2) * rows;
+    // Late enough that tiles start in the order of their tickets, and soon enough to hide the draw.
+    constexpr int kStagesOfNotice = 6;
+    const int asking = max(tile.first_block, tile.end_block - kStagesOfNotice);
+
+#pragma unroll 1
+    for (int block = tile.first_block; block < tile.end_block; ++block, pipeline_.advance()) {
+      if (block == asking) queue.want_next();
+      pipeline_.wait_until_empty();
+      weights.template load<false>(pipeline_.weights(), block, pipeline_.full());
+      const auto from = [&](int row) {
+        return ptx::BoxAt{map, tile.first_token + row, block * kBlockK};
+      };
+      if constexpr (kTokens == Boxes::one_each) {
+        ptx::load_box_for_pair(pipeline_.tokens() + own_row * kBlockK, from(own_row),
+                               pipeline_.full(), policy);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kBoxes; ++i) {
+          ptx::load_box(pipeline_.tokens() + i * rows * kBlockK, from(i * rows), pipeline_.full(),
+                        policy);
+        }
+      }
+      ptx::arrive_expecting(pipeline_.full(), weights.bytes() + kBoxes * rows * kBlockK);
+    }
+  }
+
+  const GroupedParams& params_;
+  Pipeline<T> pipeline_;
+};
+
+}  // namespace octavo::gpu::sm90

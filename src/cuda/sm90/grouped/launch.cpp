@@ -1,0 +1,33 @@
+// Turns a grouped problem and its plan into kernel parameters.
+#include "cuda/backend.hpp"
+#include "cuda/sm90/make_params.hpp"
+
+namespace octavo::gpu {
+
+void grouped_matmul_sm90(const GroupedProblem& problem, const plan::GroupedPlan& plan,
+                         std::byte* workspace, const Context& context) {
+  const DeviceScope device(context.device_index);
+  const MatmulProblem& all = problem.all;
+  const plan::KernelShape& shape = plan.shape();
+  const Stack experts{problem.experts, problem.code_stride};
+  sm90::GroupedParams params{
+      .token_boxes = {},
+      .weights = sm90::make_operand(all.b.codes, shape.channels, false, experts),
+      .output = sm90::make_panel_output(all, shape),
+      .scales = sm90::make_scales(all, shape, problem.scale_stride),
+      .ring = {plan.layout(), plan.sharers},
+      .schedule = schedule_of(problem, plan),
+      .counters = workspace,
+      .split_sums = reinterpret_cast<float*>(workspace + plan.counter_bytes())};
+  for (int i = 0; i < sm90::kTokenBoxCount; ++i) {
+    params.token_boxes[i] = make_tensor_map(all.a.codes, {sm90::token_box_rows(i), plan::kBlockK});
+  }
+  const LaunchShape launch_shape{.blocks = plan.blocks,
+                                 .threads = shape.threads(),
+                                 .cluster = plan.sharers,
+                                 .shared_bytes = params.ring.layout.bytes,
+                                 .overlaps = plan.overlaps};
+  launch_kernel(plan.kernel, params, launch_shape, device, context.stream);
+}
+
+}  // namespace octavo::gpu

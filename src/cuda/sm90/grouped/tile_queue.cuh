@@ -1,0 +1,82 @@
+// The queue that carries tiles from the scheduler to the other roles, in both blocks of a pair.
+//
+//   scheduler:      push -> wait_until_wanted -> push ...
+//   code producer:  pop -> want_next ...
+//   the others:     pop ...
+//
+// No slot is ever released. The scheduler is at most two tiles ahead of the code producer, and the
+// ring holds that to as many stages ahead of everyone else, so the queue is simply long enough.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/sm90/params.hpp"
+#include "cuda/sm90/tiling.cuh"
+
+namespace octavo::gpu::sm90 {
+
+class TileQueue {
+ public:
+  __device__ TileQueue(const Ring& ring, const Seat& seat)
+      : shared_(reinterpret_cast<Shared*>(seat.shared_at(ring.layout.queue_offset))) {}
+
+  /// One thread calls this, before `ptx::publish_barriers`.
+  __device__ void init() const {
+    for (ptx::Barrier& barrier : shared_->filled) ptx::init(&barrier, 1);
+    ptx::init(&shared_->wanted, 1);
+    for (std::uint32_t& units : shared_->window_units) units = 0;
+  }
+
+  /// Where the block counts the units, before any role starts.
+  __device__ std::uint32_t* window_units(plan::List list) const {
+    return shared_->window_units + static_cast<int>(list) * kWarpSize;
+  }
+
+  /// One thread gives the next tile to block `rank`. A tile with no tokens is the last.
+  __device__ void push(const plan::Tile& tile, int rank) const {
+    ptx::Barrier* filled = &shared_->filled[place_ % kSlots];
+    Slot& slot = shared_->slots[place_ % kSlots];
+    if (rank == 0) {
+      slot.tile = tile;
+      ptx::arrive(filled);
+      return;
+    }
+    ptx::arrive_at_peer_expecting(filled, rank, sizeof(Slot));
+    const auto halves = bit_cast<Pack<float4, 2>>(Slot{tile});
+    ptx::send(reinterpret_cast<float4*>(&slot), halves.values[0], filled, rank);
+    ptx::send(reinterpret_cast<float4*>(&slot) + 1, halves.values[1], filled, rank);
+  }
+
+  /// Waits until the code producer has nearly finished with the tile pushed last.
+  __device__ void wait_until_wanted() { ptx::wait(&shared_->wanted, place_++ % 2); }
+
+  __device__ void want_next() const { ptx::arrive(&shared_->wanted); }
+
+  /// The next tile. It stays in shared memory, and occupies no registers.
+  __device__ const plan::Tile& pop() {
+    ptx::wait(&shared_->filled[place_ % kSlots], place_ / kSlots % 2, cuda::ptx::scope_cluster);
+    return shared_->slots[place_++ % kSlots].tile;
+  }
+
+ private:
+  static constexpr std::uint32_t kSlots = 16;
+
+  struct alignas(16) Slot {
+    plan::Tile tile;
+  };
+
+  struct Shared {
+    Slot slots[kSlots];
+    ptx::Barrier filled[kSlots];
+    ptx::Barrier wanted;
+    std::uint32_t window_units[2 * kWarpSize];
+  };
+  static_assert(plan::kMaxSharedBytes / stage_bytes(plan::kGroupedKernels[0]) + 4 <= kSlots);
+  static_assert(sizeof(Shared) <= plan::kTileQueueBytes);
+
+  Shared* shared_;
+  std::uint32_t place_ = 0;
+};
+
+}  // namespace octavo::gpu::sm90

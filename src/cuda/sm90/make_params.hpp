@@ -1,0 +1,17 @@
+// The parameters that the dense and the grouped kernels have in common.
+#pragma once
+
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/params.hpp"
+#include "plan/problem.hpp"
+
+namespace octavo::gpu::sm90 {
+
+Operand make_operand(const ConstMatrix& codes, int tile_rows, bool multicast,
+                     const Stack& stack = {});
+Scales make_scales(const MatmulProblem& problem, const plan::KernelShape& shape,
+                   std::int64_t expert_stride = 0);
+Output make_output(const MatmulProblem& problem);
+PanelOutput make_panel_output(const MatmulProblem& problem, const plan::KernelShape& shape);
+
+}  // namespace octavo::gpu::sm90

@@ -1,0 +1,60 @@
+// Where one operand of a tile comes from, and the TMA copies that bring it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/ptx/copy.cuh"
+#include "cuda/sm90/params.hpp"
+#include "cuda/sm90/tiling.cuh"
+
+namespace octavo::gpu::sm90 {
+
+/// This block's part in loading one operand of a tile that is `kRows` tall.
+template <int kRows>
+class TileSource {
+ public:
+  /// A tile beyond the edge, which only completes a pair, loads the last real one again.
+  __device__ TileSource(const Operand& operand, int first_row, int matrix, bool read_once)
+      : whole_(first_row < operand.whole_below),
+        multicast_(operand.multicast && whole_),
+        own_row_(multicast_ ? static_cast<int>(blockIdx.x % 2) * (kRows / 2) : 0),
+        first_row_(whole_ ? first_row + own_row_ : operand.last_start),
+        matrix_(matrix),
+        bytes_((whole_ ? kRows : operand.last_rows) * kBlockK),
+        map_(whole_ ? &operand.whole : &operand.last),
+        policy_(ptx::cache_policy(read_once)) {}
+
+  __device__ bool multicast() const { return multicast_; }
+
+  /// What arrives in each stage, the peer's half included.
+  __device__ int bytes() const { return bytes_; }
+
+  __device__ void prefetch_map() const { ptx::prefetch_map(map_); }
+  __device__ void prefetch(int block) const { ptx::prefetch_box_to_l2(box(block)); }
+
+  template <bool kMulticast>
+  __device__ void load(std::byte* stage, int block, ptx::Barrier* barrier) const {
+    if constexpr (kMulticast) {
+      ptx::load_box_for_pair(stage + own_row_ * kBlockK, box(block), barrier, policy_);
+    } else {
+      ptx::load_box(stage, box(block), barrier, policy_);
+    }
+  }
+
+ private:
+  __device__ ptx::BoxAt box(int block) const {
+    return {map_, first_row_, block * kBlockK, matrix_};
+  }
+
+  bool whole_;
+  bool multicast_;
+  int own_row_;
+  int first_row_;
+  int matrix_;
+  int bytes_;
+  const CUtensorMap* map_;
+  std::uint64_t policy_;
+};
+
+}  // namespace octavo::gpu::sm90

@@ -1,0 +1,60 @@
+#include "plan/request.hpp"
+
+#include <algorithm>
+#include <sstream>
+
+#include "numeric/view.hpp"
+
+namespace octavo::plan {
+
+bool tma_can_read(const ConstMatrix& codes) {
+  return has_aligned_rows(codes, 16) && codes.row_stride >= codes.cols &&
+         codes.row_stride < kTmaPitchLimit;
+}
+
+Request Request::of(const MatmulProblem& problem, const Target& target) {
+  const bool capped = problem.max_sms > 0 && problem.max_sms < target.sm_count;
+  return {.m = problem.m(),
+          .n = problem.n(),
+          .k = problem.k(),
+          .block_rows = static_cast<int>(problem.b.block.rows),
+          .block_cols = static_cast<int>(problem.b.block.cols),
+          .sms = capped ? problem.max_sms : target.sm_count,
+          .capped = capped,
+          .batch_invariant = problem.batch_invariant};
+}
+
+bool blocks_hold(int span, std::int64_t block, int extent) {
+  return block >= extent || block % span == 0;
+}
+
+const char* sm90_obstacle(const MatmulProblem& problem) {
+  if (problem.m() == 0 || problem.n() == 0 || problem.k() == 0) return "the product is empty";
+  if (!tma_can_read(problem.a.codes)) return "the rows of a are not contiguous and 16-byte aligned";
+  if (!tma_can_read(problem.b.codes)) return "the rows of b are not contiguous and 16-byte aligned";
+  if (!blocks_hold(32, problem.b.block.cols, problem.k())) {
+    return "the block width is not a multiple of 32";
+  }
+  // Tiles overhang the edges, and both their coordinates and their count must fit an int.
+  constexpr int kOverhang = 1024;
+  if (std::max({problem.m(), problem.n(), problem.k()}) > kMaxExtent - kOverhang ||
+      std::int64_t{problem.m()} * problem.n() > kMaxExtent * 32) {
+    return "the matrices are too large for 32-bit tile indices";
+  }
+  return nullptr;
+}
+
+bool reads_scales(const KernelShape& shape, const Request& request) {
+  return blocks_hold(shape.channels_per_scale, request.block_rows, request.n) &&
+         blocks_hold(shape.k_per_scale, request.block_cols, request.k);
+}
+
+std::string describe_any_layout(int blocks, const char* detour) {
+  std::ostringstream text;
+  text << "sm80 any_layout tile=" << kAnyLayoutTile << 'x' << kAnyLayoutTile << " blocks=" << blocks
+       << " workspace=0";
+  if (detour != nullptr) text << " (slow path: " << detour << ')';
+  return text.str();
+}
+
+}  // namespace octavo::plan

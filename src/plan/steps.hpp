@@ -1,0 +1,56 @@
+// The validated arguments of the steps around a matmul. These need no planning.
+#pragma once
+
+#include <cstdint>
+
+#include "numeric/host_device.hpp"
+#include "numeric/view.hpp"
+#include "octavo/matrix.hpp"
+#include "octavo/quantize.hpp"
+
+namespace octavo {
+
+struct SiluMulStep {
+  ConstMatrix gate_up;
+  Quantized out;
+  float limit = 0;     ///< 0 for none.
+  ConstMatrix counts;  ///< Null data where every row is wanted.
+  QuantizeOptions options;
+};
+
+struct RmsNormStep {
+  ConstMatrix x;
+  Matrix residual;  ///< Null data where there is none.
+  ConstMatrix weight;
+  Quantized out;
+  float epsilon = 0;
+  QuantizeOptions options;
+};
+
+/// Gives each choice of a local expert a row, sorted by expert, and quantises its token into it.
+struct DispatchStep {
+  ConstMatrix x;
+  ConstMatrix ids;
+  std::int64_t first_expert = 0;
+  int experts = 0;
+  Quantized out;
+  std::int32_t* offsets = nullptr;  ///< `experts + 1` of them.
+  std::int32_t* rows = nullptr;     ///< For each token and choice; -1 if it is not local.
+
+  /// -1 if the choice is not local.
+  OCTAVO_HOST_DEVICE int expert_of(std::int64_t token, std::int64_t choice) const {
+    const std::int64_t id = load_index(ids, token, choice);
+    return id >= first_expert && id - first_expert < experts ? static_cast<int>(id - first_expert)
+                                                             : -1;
+  }
+};
+
+/// Adds up each token's rows of `products`, weighted, in the order of its choices.
+struct CombineStep {
+  ConstMatrix products;
+  const std::int32_t* rows = nullptr;
+  ConstMatrix weights;
+  Matrix out;
+};
+
+}  // namespace octavo

@@ -1,0 +1,119 @@
+// The public C++ API for experts, on each device, with poisoned and misaligned workspace.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <initializer_list>
+
+#include "arena.hpp"
+#include "octavo/octavo.hpp"
+#include "reference/element.hpp"
+
+namespace octavo::test {
+namespace {
+
+using reference::load;
+
+class GroupedApi : public Arena {
+ protected:
+  /// Matrices whose every element is `value(row)`.
+  Matrix filled(DType dtype, std::int64_t rows, std::int64_t cols, auto value) {
+    const Matrix result = matrix(dtype, rows, cols);
+    for (int row = 0; row < rows; ++row) {
+      for (int col = 0; col < cols; ++col) {
+        reference::store(result, row, col, static_cast<float>(value(row)));
+      }
+    }
+    return result;
+  }
+
+  Quantized quantized_rows(std::int64_t rows, std::int64_t cols, const Block& block, auto value) {
+    return {filled(DType::fp8, rows, cols, value),
+            filled(DType::fp32, rows / block.rows, cols / block.cols, [](int) { return 1; }),
+            block};
+  }
+
+  /// Every weight of expert `e` is `e + 1`.
+  Experts experts(std::int64_t count, std::int64_t n, std::int64_t k) {
+    Quantized all = quantized_rows(count * n, k, {128, 128}, [&](int row) { return row / n + 1; });
+    all.codes.rows = n;
+    all.scales.rows = n / 128;
+    return {all, count};
+  }
+
+  Matrix indices(std::initializer_list<std::int32_t> values, std::int64_t rows = 1) {
+    const Matrix result = matrix(DType::int32, rows, std::ssize(values) / rows);
+    std::ranges::copy(values, static_cast<std::int32_t*>(result.data));
+    return result;
+  }
+};
+
+TEST_P(GroupedApi, MultipliesRaggedRowsWhateverTheWorkspaceHolds) {
+  constexpr int kK = 4096;  // Long enough to be split when SMs are spare.
+  const Quantized a = quantized_rows(6, kK, {1, 128}, [](int row) { return row + 1; });
+  const Experts b = experts(3, 128, kK);
+  const Groups groups = Groups::ragged(indices({4, 0, 0}), indices({2, 0, 3}));
+  for (const int max_sms : {1, 8}) {  // Tickets are drawn, and then K is split.
+    const GroupedOptions options{.max_sms = max_sms};
+    const auto workspace = take(grouped_matmul_workspace_bytes(a, b, options, context()), 3);
+    for (int reuse = 0; reuse < 2; ++reuse) {
+      const Matrix out = matrix(DType::fp32, 6, 128);
+      grouped_matmul(a, b, groups, out, workspace, options, context());
+      synchronize();
+      EXPECT_EQ(load(out, 2, 127), 3 * 3 * kK);
+      EXPECT_TRUE(std::isnan(load(out, 3, 0)));
+      EXPECT_EQ(load(out, 5, 0), 6 * 1 * kK);
+    }
+  }
+}
+
+TEST_P(GroupedApi, MaskedActivationLeavesOtherRowsAlone) {
+  const Matrix gate_up = filled(DType::bf16, 4, 256, [](int) { return 64; });
+  const Quantized out = quantized(4, 128, {1, 128});
+  silu_mul_quantize(gate_up, out, {.limit = 32, .counts = indices({1, 2})}, context());
+  synchronize();
+  for (const int row : {0, 2, 3}) {
+    EXPECT_FLOAT_EQ(load(out.codes, row, 127) * load(out.scales, row, 0), 32 * 32);
+  }
+  EXPECT_TRUE(std::isnan(load(out.codes, 1, 0)) && std::isnan(load(out.scales, 1, 0)));
+}
+
+TEST_P(GroupedApi, NormalisesTheUpdatedResidual) {
+  const Matrix x = filled(DType::fp16, 2, 200, [](int row) { return row + 1; });
+  const Matrix residual = filled(DType::fp16, 2, 200, [](int) { return -5; });
+  const Quantized out = quantized(2, 200, {1, 128});
+  const Matrix weight = filled(DType::fp32, 1, 200, [](int) { return 7; });
+  rms_norm_quantize(x, weight, out, {.epsilon = 0, .residual = residual}, context());
+  synchronize();
+  EXPECT_EQ(load(residual, 1, 199), -3);
+  EXPECT_FLOAT_EQ(load(out.codes, 1, 199) * load(out.scales, 1, 1), -7);
+}
+
+TEST_P(GroupedApi, RunsALayerInTheWorkspaceThatItAsksFor) {
+  const Matrix x = filled(DType::fp32, 2, 128, [](int) { return 0.25; });
+  const Routing routing{indices({11, 10, 12, 11}, 2),
+                        filled(DType::bf16, 2, 2, [](int) { return 0.5; })};
+  const Experts gate_up = experts(2, 256, 128);
+  const Experts down = experts(2, 128, 128);
+  const Matrix out = matrix(DType::fp32, 2, 128);
+  const MoeOptions options{.first_expert = 10};
+  const auto workspace =
+      take(moe_workspace_bytes(x, routing, gate_up, down, options, context()), 5);
+  EXPECT_THAT(
+      [&] { moe(x, routing, gate_up, down, out, workspace.subspan(1), options, context()); },
+      testing::ThrowsMessage<InvalidArgument>(testing::StartsWith("workspace: expected")));
+  moe(x, routing, gate_up, down, out, workspace, options, context());
+  synchronize();
+  // Gates of 32 and 64 pass through SiLU unchanged.
+  constexpr float kFirst = 0.5F * 32 * 32 * 128;
+  constexpr float kSecond = 0.5F * 64 * 64 * 128 * 2;
+  EXPECT_NEAR(load(out, 0, 0), kFirst + kSecond, 1e-3 * kSecond);
+  EXPECT_NEAR(load(out, 1, 127), kSecond, 1e-3 * kSecond);
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, GroupedApi, testing::Values(DeviceKind::cpu, DeviceKind::cuda));
+
+}  // namespace
+}  // namespace octavo::test

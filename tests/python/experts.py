@@ -1,0 +1,140 @@
+"""Grouped operands in each layout, and the MoE layer in plain PyTorch."""
+
+import math
+from itertools import accumulate
+
+import torch
+from torch.nn.functional import silu
+
+import octavo
+from octavo import QuantizedTensor
+from support import expected_quantization, integers, product, rows_of, scales_shape, values
+
+LAYOUTS = ["ragged", "offsets", "ends", "masked", "row_ids"]
+
+
+def stack(experts, n, k, block, device, make=integers):
+    rows, cols = scales_shape(n, k, block)
+    tall = make(experts * rows * block[0], k, block, device)
+    codes = tall.codes.view(experts, rows * block[0], k)[:, :n].contiguous()
+    return QuantizedTensor(codes, tall.scales.view(experts, rows, cols), block)
+
+
+def place(layout, counts):
+    """Where each expert's rows start, the number of rows, and the arguments that say so."""
+    experts = len(counts)
+    if layout == "masked":
+        capacity = max(counts, default=0) + 3
+        return [e * capacity for e in range(experts)], experts * capacity, {"counts": counts}
+    if layout == "ragged":  # In reverse order, with gaps.
+        *starts, rows = accumulate((count + 1 for count in reversed(counts)), initial=2)
+        return starts[::-1], rows, {"counts": counts, "starts": starts[::-1]}
+    if layout == "row_ids":
+        *starts, rows = accumulate((math.ceil(count / 128) * 128 for count in counts), initial=128)
+        ids = [-1] * (rows + 5)
+        for expert, (start, count) in enumerate(zip(starts, counts, strict=True)):
+            ids[start : start + count] = [expert] * count
+        return starts, len(ids), {"row_ids": ids}
+    offsets = list(accumulate(counts, initial=1 if layout == "offsets" else 0))
+    return offsets[:-1], offsets[-1] + 2, {"offsets": offsets[layout == "ends" :]}
+
+
+class Grouped:
+    """A grouped product. Rows of no expert hold NaN, in their codes and in their scales."""
+
+    def __init__(
+        self, counts, n, k, device, layout="ragged", block=(128, 128), make=integers, index=None
+    ):
+        starts, rows, groups = place(layout, counts)
+        self.slices = [slice(s, s + count) for s, count in zip(starts, counts, strict=True)]
+        self.groups = {
+            name: torch.tensor(each, dtype=index or torch.int32, device=device)
+            for name, each in groups.items()
+        }
+        self.b = stack(len(counts), n, k, block, device, make)
+        self.rows = make(rows, k, (1, block[1]), device)
+        unowned = torch.ones(rows, dtype=torch.bool)
+        for rows_of_expert in self.slices:
+            unowned[rows_of_expert] = False
+        self.unowned = unowned.to(device)
+        self.rows.codes.view(torch.uint8)[self.unowned] = 0xFF
+        self.rows.scales[self.unowned] = math.nan
+        self.leading = (len(counts), rows // max(len(counts), 1)) if layout == "masked" else (rows,)
+
+    @property
+    def a(self):
+        parts = (self.rows.codes, self.rows.scales)
+        return QuantizedTensor(*(x.unflatten(0, self.leading) for x in parts), self.rows.block)
+
+    def blank(self, dtype=torch.float32):
+        """An output whose every value shows whether it was written."""
+        return torch.full(
+            (*self.leading, self.b.shape[1]), 0.125, dtype=dtype, device=self.b.device
+        )
+
+    def run(self, dtype=torch.float32, **options):
+        out = self.blank(dtype)
+        return octavo.grouped_matmul(self.a, self.b, **self.groups, out=out, **options)
+
+    def explain(self, **options):
+        return octavo.explain_grouped_matmul(self.a, self.b, **self.groups, **options)
+
+    def expected(self):
+        want = self.blank(torch.float64).flatten(0, -2)
+        for expert, rows in enumerate(self.slices):
+            if rows.stop > rows.start:
+                want[rows] = product(rows_of(self.rows, rows), rows_of(self.b, expert))
+        return want.unflatten(0, self.leading)
+
+    def assert_exact(self, got):
+        torch.testing.assert_close(got, self.expected().float().to(got.dtype), rtol=0, atol=0)
+
+
+def gated(gate_up, limit=None):
+    gate, up = gate_up.double().chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return silu(gate) * up
+
+
+class Layer:
+    """The arguments of `octavo.moe`."""
+
+    def __init__(
+        self, tokens, device, *, experts=5, choices=3, hidden=256, width=128, block=(128, 128),
+        dtype=torch.bfloat16,
+    ):  # fmt: skip
+        def weights(n, k):
+            return octavo.quantize(
+                torch.randn(experts, n, k, device=device) / max(k, 1) ** 0.5, block
+            )
+
+        self.gate_up, self.down = weights(2 * width, hidden), weights(hidden, width)
+        self.x = torch.randn(tokens, hidden, device=device).to(dtype)
+        self.ids = torch.randint(max(experts, 1), (tokens, choices), device=device)
+        self.weights = torch.rand(tokens, choices, device=device) + 0.1
+
+    def run(self, **options):
+        return octavo.moe(self.x, self.ids, self.weights, self.gate_up, self.down, **options)
+
+    def expected(self, limit=None, first_expert=0):
+        def project(x, weights, expert):
+            quantized = expected_quantization(x, (1, weights.block[1]))
+            return (values(quantized) @ values(rows_of(weights, expert)).T).to(self.x.dtype)
+
+        total = torch.zeros_like(self.x, dtype=torch.float64)
+        for expert in range(self.down.shape[0]):
+            tokens, choices = torch.where(self.ids == first_expert + expert)
+            if len(tokens):
+                hidden = gated(project(self.x[tokens], self.gate_up, expert), limit)
+                rows = project(hidden, self.down, expert).double()
+                total.index_add_(0, tokens, rows * self.weights[tokens, choices, None])
+        return total
+
+    def assert_close(self, got, **options):
+        """Where the first product's last bits differ, a few codes move by a step of 6% or more."""
+        assert (got.shape, got.dtype) == (self.x.shape, self.x.dtype)
+        want = self.expected(**options)
+        error = (got - want).norm(dim=-1)
+        assert (error <= 3e-2 * want.norm(dim=-1)).all()
+        assert error.norm() <= 1e-2 * want.norm()

@@ -1,0 +1,126 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import octavo
+from experts import Layer
+from support import FLOATS, assert_same_bits, embed, rows_of
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("limit", [None, 0.5])
+def test_matches_plain_pytorch(backend_device, dtype, limit):
+    layer = Layer(37, backend_device, dtype=dtype)
+    layer.assert_close(layer.run(limit=limit), limit=limit)
+
+
+@given(
+    tokens=st.integers(0, 40),
+    experts=st.integers(1, 40),
+    choices=st.integers(1, 10),
+    hidden=st.sampled_from([128, 272, 100, 67]),
+    width=st.sampled_from([128, 96, 192, 35]),
+    block=st.sampled_from([(128, 128), (32, 32), (1, None), (48, 100)]),
+    dtype=st.sampled_from(FLOATS),
+    index=st.sampled_from([torch.int32, torch.int64]),
+)
+def test_is_exactly_its_steps(
+    backend_device, tokens, experts, choices, hidden, width, block, dtype, index
+):
+    """One choice at a time through the public steps, which have tests of their own."""
+    sizes = {"experts": experts, "choices": choices, "hidden": hidden, "width": width}
+    layer = Layer(tokens, backend_device, **sizes, block=block, dtype=dtype)
+    layer.ids = layer.ids.to(index)
+    layer.weights = torch.exp2(torch.randint_like(layer.weights, -3, 2)).half()  # Exact products.
+    options = {"batch_invariant": True, "out_dtype": layer.x.dtype}
+    want = torch.zeros_like(layer.x, dtype=torch.float32)
+    for choice in range(choices):
+        for expert in layer.ids[:, choice].unique().tolist():
+            chosen = layer.ids[:, choice] == expert
+            gate_up = octavo.linear(layer.x[chosen], rows_of(layer.gate_up, expert), **options)
+            activations = octavo.silu_mul_quantize(gate_up, layer.down.block[1])
+            rows = octavo.matmul(activations, rows_of(layer.down, expert), **options)
+            want[chosen] += rows.float() * layer.weights[chosen, choice, None]
+    assert_same_bits(layer.run(batch_invariant=True), want.to(layer.x.dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 133, 1000])
+def test_a_models_sizes(tokens):
+    layer = Layer(tokens, "cuda", experts=40, choices=8, hidden=2048, width=768)
+    got = layer.run()
+    layer.assert_close(got)
+    assert all(torch.equal(layer.run(), got) for _ in range(20))
+
+
+def test_more_choices_than_one_batch_holds(device):
+    layer = Layer(8301, device, experts=3, choices=8, hidden=16, width=16, dtype=torch.float32)
+    got = layer.run(batch_invariant=True)
+    layer.x, layer.ids, layer.weights = layer.x[-4300:], layer.ids[-4300:], layer.weights[-4300:]
+    assert_same_bits(got[-4300:], layer.run(batch_invariant=True))
+
+
+@pytest.mark.parametrize("stranger", [-1, 5, 2**32, -(2**63), 2**63 - 1])
+def test_ids_of_no_local_expert_add_nothing(device, stranger):
+    layer = Layer(9, device)
+    layer.ids[::2, 1] = layer.ids[3] = stranger
+    layer.weights[layer.ids == stranger] = layer.x[3] = math.nan
+    got = layer.run()
+    layer.assert_close(got)
+    assert (got[3] == 0).all()
+
+
+def test_an_expert_chosen_twice_adds_twice(device):
+    layer = Layer(4, device, choices=1)
+    once = layer.run(batch_invariant=True)
+    layer.ids, layer.weights = layer.ids.expand(4, 2), layer.weights.expand(4, 2)
+    assert_same_bits(layer.run(batch_invariant=True), 2 * once)
+
+
+def test_expert_parallel_shards_add_up_to_the_whole(device):
+    layer = Layer(20, device, experts=6, dtype=torch.float32)
+    routing = (layer.x, layer.ids, layer.weights)
+
+    def shard(first):
+        local = (rows_of(each, slice(first, first + 2)) for each in (layer.gate_up, layer.down))
+        return octavo.moe(*routing, *local, first_expert=first, batch_invariant=True)
+
+    torch.testing.assert_close(shard(0) + shard(2) + shard(4), layer.run(batch_invariant=True))
+
+
+@pytest.mark.parametrize("empty", ["experts", "choices", "hidden", "width"])
+def test_an_empty_layer_gives_zeros(device, empty):
+    layer = Layer(3, device, **{empty: 0})
+    assert_same_bits(layer.run(), torch.zeros_like(layer.x))
+
+
+def test_leading_axes_and_strides(device):
+    layer = Layer(12, device)
+    want = layer.run().view(3, 4, -1)
+    layer.x, layer.ids, layer.weights = (
+        embed(each, offset=1, gap=1, step=2).unflatten(0, (3, 4))
+        for each in (layer.x, layer.ids, layer.weights)
+    )
+    assert_same_bits(layer.run(), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_a_graph_follows_new_routing(tokens):
+    layer = Layer(tokens, "cuda", experts=9, hidden=2048, width=256)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        first = layer.run()
+        second = octavo.moe(first, layer.ids, layer.weights, layer.gate_up, layer.down)
+    for lowest, highest in [(0, 9), (3, 4), (-5, 0), (-2, 12)]:
+        layer.ids.random_(lowest, highest)
+        layer.x.normal_()
+        graph.replay()
+        assert_same_bits(first, layer.run())
+        torch.cuda.synchronize()
+        assert_same_bits(
+            second, octavo.moe(first, layer.ids, layer.weights, layer.gate_up, layer.down)
+        )
