@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import octavo
-from octavo._bench.cases import load_cases
+from octavo._bench.cases import DenseCase, load_cases
 from octavo._bench.operands import random_quantized, rotation
 from octavo._bench.timing import GraphTimer
 from octavo._plans import Plan, all_plans
@@ -72,7 +72,8 @@ def main() -> None:
     parser.add_argument("--block", type=int, nargs=2, default=[128, 128])
     parser.add_argument("--benchmark", action="store_true", help="add the benchmark's shapes")
     args = parser.parse_args()
-    shapes = [(case.m, case.n, case.k) for case in load_cases() if case.n and args.benchmark]
+    cases = load_cases() if args.benchmark else []
+    shapes = [(case.m, case.n, case.k) for case in cases if isinstance(case, DenseCase) and case.n]
     with args.output.open("a") as output:
         for shape in [*shapes, *random_shapes(args.shapes, args.seed)]:
             for plan, time in sweep(*shape, tuple(args.block)).items():

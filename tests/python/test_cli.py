@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 
 import octavo
 from octavo._bench import contenders
-from octavo._bench.cases import SETS, Case, load_cases
-from octavo._bench.measure import Result, measure
+from octavo._bench.cases import SETS, DenseCase, GroupedCase, MoeCase, load_cases
+from octavo._bench.measure import measure
 from octavo._bench.report import summary
+from octavo._bench.result import Result
 from octavo._cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -71,7 +72,7 @@ def test_bench_never_times_a_wrong_result(monkeypatch):
     def wrong(a, b):
         return lambda: octavo.matmul(a, b) * 1.01
 
-    case, cpu = Case("custom", 4, 128, 128), torch.device("cpu")
+    case, cpu = DenseCase("custom", 4, 128, 128), torch.device("cpu")
     right = contenders.matmuls([])
     monkeypatch.setattr(contenders, "matmuls", lambda _: right | {"peer": wrong})
     result = measure(case, [], cpu, use_recorded=False)
@@ -82,7 +83,7 @@ def test_bench_never_times_a_wrong_result(monkeypatch):
 
 
 def test_bench_prefers_a_live_time_to_a_recorded_one():
-    case = Case("custom", 1, 1, 1)
+    case = DenseCase("custom", 1, 1, 1)
     results = [
         Result(case, octavo_us=1, live_us={"x": 8}, recorded_us={"x": 1, "y": 9}),
         Result(case, octavo_us=1, live_us={"x": 8}, recorded_us={"y": 2}),
@@ -93,11 +94,32 @@ def test_bench_prefers_a_live_time_to_a_recorded_one():
 
 def test_bench_limits():
     assert {case.set for case in load_cases()} == set(SETS)
-    limits = [Case("", *shape).limit_us for shape in [(4096, 0, 7168), (64, 4096, 7168)]]
+    limits = [DenseCase("", *shape).limit_us for shape in [(4096, 0, 7168), (64, 4096, 7168)]]
     assert limits == pytest.approx([28.43, 9.70], abs=0.01)
-    assert Case("", 4096, 4096, 7168).limit_us == pytest.approx(160.35, abs=0.01)
+    assert DenseCase("", 4096, 4096, 7168).limit_us == pytest.approx(160.35, abs=0.01)
 
 
-def test_the_python_example(capsys):
-    runpy.run_path(str(ROOT / "examples" / "linear.py"))
-    assert 0.03 < float(capsys.readouterr().out.split()[-1]) < 0.045
+def test_bench_limits_leave_out_idle_experts():
+    assert GroupedCase("", (0, 64, 0, 64), 4096, 7168).limit_us == pytest.approx(19.40, abs=0.02)
+    assert MoeCase("", "", 1, 2048, 768, 128).limit_us == pytest.approx(12.06, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("case", "function"),
+    [
+        (GroupedCase("", (3, 0, 5), 128, 256), "grouped_matmul"),
+        (MoeCase("", "", 3, 256, 128, 9), "moe"),
+    ],
+)
+def test_bench_checks_experts_before_it_times_them(device, case, function, monkeypatch):
+    assert measure(case, [], torch.device(device), use_recorded=False).octavo_us > 0
+    right = getattr(octavo, function)
+    monkeypatch.setattr(octavo, function, lambda *args, **named: right(*args, **named) * 1.1)
+    with pytest.raises(RuntimeError, match="a row is off by"):
+        measure(case, [], torch.device(device), use_recorded=False)
+
+
+@pytest.mark.parametrize(("name", "least", "most"), [("linear", 0.03, 0.045), ("moe", 0.05, 0.08)])
+def test_the_python_examples(capsys, name, least, most):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert least < float(capsys.readouterr().out.split()[-1]) < most

@@ -1,49 +1,148 @@
-"""The benchmark's shapes, which are DeepSeek-V3's layers, and the physical limit of each."""
+"""The benchmark's shapes, from DeepSeek-V3 and Qwen3-30B-A3B, and the physical limit of each."""
 
 import csv
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import resources
 
-# Measured on an H100 80GB HBM3 at 700 W, as were the peers' times in cases.csv.
+import torch
+from torch import Tensor
+
+# Measured on an H100 80GB HBM3 at 700 W, as were the peers' times in the CSV files.
 RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
 BYTES_PER_MICROSECOND = 3.13e6
 OPERATIONS_PER_MICROSECOND = 1.5e9
 
-SETS = ("quantize", "dense_decode", "dense_mid", "dense_prefill")
+SETS = (
+    "quantize",
+    "dense_decode",
+    "dense_mid",
+    "dense_prefill",
+    "grouped_decode",
+    "grouped_prefill",
+    "moe",
+)
 
 
 @dataclass(frozen=True)
-class Case:
+class Case(ABC):
+    set: str
+    recorded_us: dict[str, float] = field(default_factory=dict, kw_only=True)
+
+    @property
+    @abstractmethod
+    def label(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def work(self) -> tuple[float, float]:
+        """The bytes that must move, and the operations."""
+
+    @property
+    def limit_us(self) -> float:
+        """The time for an H100 to move each byte once, or to do the arithmetic if that is more."""
+        moved, operations = self.work
+        return max(moved / BYTES_PER_MICROSECOND, operations / OPERATIONS_PER_MICROSECOND)
+
+
+def _quantized_bytes(rows: int, cols: int, block: tuple[int, int]) -> int:
+    return rows * cols + 4 * math.ceil(rows / block[0]) * math.ceil(cols / block[1])
+
+
+@dataclass(frozen=True)
+class DenseCase(Case):
     """`[m, k]` bf16 values to quantise if `n` is 0, and otherwise a matmul with bf16 output."""
 
-    set: str
     m: int
     n: int
     k: int
     block: int = 128
-    recorded_us: dict[str, float] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
         return f"{self.m}x{self.n}x{self.k}" if self.n else f"{self.m}x{self.k}/{self.block}"
 
     @property
-    def limit_us(self) -> float:
-        """The time for an H100 to move each byte once, or to do the arithmetic if that is more."""
-        m, n, k = self.m, self.n, self.k
-        scales = 4 * (m + math.ceil(n / self.block)) * math.ceil(k / self.block)
-        values = (m + n) * k + 2 * m * n if n else 3 * m * k
-        return max(
-            (values + scales) / BYTES_PER_MICROSECOND, 2 * m * n * k / OPERATIONS_PER_MICROSECOND
-        )
+    def work(self) -> tuple[float, float]:
+        m, n, k, block = self.m, self.n, self.k, self.block
+        codes = _quantized_bytes(m, k, (1, block)) + _quantized_bytes(n, k, (block, block))
+        return codes + 2 * m * (n or k), 2 * m * n * k
+
+
+@dataclass(frozen=True)
+class GroupedCase(Case):
+    """Each expert multiplies its count of rows by `[n, k]` weights."""
+
+    counts: tuple[int, ...]
+    n: int
+    k: int
+
+    @property
+    def label(self) -> str:
+        experts = len(self.counts)
+        return f"{experts} of {sum(self.counts) / experts:.0f}x{self.n}x{self.k}"
+
+    @property
+    def work(self) -> tuple[float, float]:
+        parts = [DenseCase(self.set, m, self.n, self.k).work for m in self.counts if m]
+        return sum(moved for moved, _ in parts), sum(operations for _, operations in parts)
+
+
+@dataclass(frozen=True)
+class MoeCase(Case):
+    """A whole layer. Its limit counts only the active experts' weights as bytes."""
+
+    model: str
+    tokens: int
+    hidden: int
+    width: int
+    experts: int
+    choices: int = 8
+
+    @property
+    def label(self) -> str:
+        return f"{self.model}, {self.tokens}"
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """Each token's choices, all experts being equally likely. The active ones come first."""
+        random = torch.Generator().manual_seed(0)
+        scores = torch.rand(self.tokens, self.experts, generator=random)
+        ids: Tensor = scores.topk(self.choices).indices.unique(return_inverse=True)[1]
+        return ids
+
+    @property
+    def active(self) -> int:
+        return int(self.ids.max()) + 1
+
+    @property
+    def work(self) -> tuple[float, float]:
+        weights = self.active * _quantized_bytes(3 * self.width, self.hidden, (128, 128))
+        return weights, 2 * self.tokens * self.choices * 3 * self.width * self.hidden
 
 
 def load_cases() -> list[Case]:
-    text = resources.files("octavo._bench").joinpath("cases.csv").read_text()
-    cases = []
-    for row in csv.DictReader(text.splitlines()):
+    cases: list[Case] = []
+    for row in _read("cases.csv"):
         name = row.pop("set")
         m, n, k, block = (int(row.pop(key)) for key in ("m", "n", "k", "block"))
-        cases.append(Case(name, m, n, k, block, {p: float(t) for p, t in row.items() if t}))
+        cases.append(DenseCase(name, m, n, k, block, recorded_us=_times(row)))
+    for row in _read("grouped_cases.csv"):
+        name, counts = row.pop("set"), tuple(map(int, row.pop("counts").split()))
+        n, k = int(row.pop("n")), int(row.pop("k"))
+        cases.append(GroupedCase(name, counts, n, k, recorded_us=_times(row)))
+    models = {"Qwen3-30B-A3B": (2048, 768, 128), "DeepSeek-V3 / 8": (7168, 256, 256)}
+    for model, sizes in models.items():
+        cases += [MoeCase("moe", model, tokens, *sizes) for tokens in (1, 16, 128, 4096)]
     return cases
+
+
+def _read(name: str) -> Iterator[dict[str, str]]:
+    return csv.DictReader(resources.files("octavo._bench").joinpath(name).read_text().splitlines())
+
+
+def _times(row: dict[str, str]) -> dict[str, float]:
+    return {peer: float(time) for peer, time in row.items() if time}

@@ -5,7 +5,6 @@ A peer's own preparation, such as transposing scales, is done beforehand and is 
 
 import importlib
 import importlib.util
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import octavo
+from octavo._bench.operands import column_major
 from octavo._quantize import QuantizedTensor
 
 Quantizer = Callable[[Tensor, int], tuple[Tensor, Tensor]]
@@ -58,17 +58,12 @@ def anchor(a: QuantizedTensor, b: QuantizedTensor) -> Product:
     return partial(functional.scaled_mm, a.codes, b.codes.t(), one, kind, one, kind)
 
 
-def _column_major(scales: Tensor, padding: int) -> Tensor:
-    strides = (1, math.ceil(len(scales) / padding) * padding)
-    return scales.new_empty_strided(scales.shape, strides).copy_(scales)
-
-
 def _cublaslt(a: QuantizedTensor, b: QuantizedTensor) -> Product:
     return partial(
         functional.scaled_mm,
         a.codes,
         b.codes.t(),
-        _column_major(a.scales, padding=1),
+        column_major(a.scales, padding=1),
         functional.ScalingType.BlockWise1x128,
         b.scales.t(),
         functional.ScalingType.BlockWise128x128,
@@ -78,7 +73,7 @@ def _cublaslt(a: QuantizedTensor, b: QuantizedTensor) -> Product:
 def _deepgemm(a: QuantizedTensor, b: QuantizedTensor, overlap: bool) -> Product:
     deep_gemm = importlib.import_module("deep_gemm")
     m, n = a.shape[0], b.shape[0]
-    scales = _column_major(a.scales, padding=4)
+    scales = column_major(a.scales, padding=4)
 
     def product() -> Tensor:
         out = torch.empty(m, n, dtype=torch.bfloat16, device=a.device)

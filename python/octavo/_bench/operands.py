@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 
 from octavo._bench.timing import rotation_length
 from octavo._quantize import QuantizedTensor
@@ -15,6 +16,27 @@ def random_quantized(
     codes = values.mul_(160).clamp_(-448, 448).to(torch.float8_e4m3fn)
     shape = (math.ceil(rows / block[0]), math.ceil(cols / block[1]))
     return QuantizedTensor(codes, (torch.rand(shape, device=device) + 0.5) / 448, block)
+
+
+def random_experts(experts: int, n: int, k: int, device: torch.device) -> QuantizedTensor:
+    """`n` is a multiple of 128."""
+    tall = random_quantized(experts * n, k, (128, 128), device)
+    codes, scales = (part.unflatten(0, (experts, -1)) for part in (tall.codes, tall.scales))
+    return QuantizedTensor(codes, scales, tall.block)
+
+
+def values(x: QuantizedTensor, expert: int | None = None) -> Tensor:
+    """In fp32, and without Octavo's help."""
+    codes, scales = (x.codes, x.scales) if expert is None else (x.codes[expert], x.scales[expert])
+    scales = scales.repeat_interleave(x.block[0], 0).repeat_interleave(x.block[1], 1)
+    return codes.float() * scales[: codes.shape[0], : codes.shape[1]]
+
+
+def column_major(scales: Tensor, padding: int) -> Tensor:
+    """A copy with each matrix's columns together, padded to a multiple of `padding`."""
+    rows = scales.shape[-2]
+    padded = torch.nn.functional.pad(scales.mT, (0, -rows % padding))
+    return padded.contiguous().mT[..., :rows, :]
 
 
 def rotation(weight: QuantizedTensor) -> list[QuantizedTensor]:

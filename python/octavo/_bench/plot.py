@@ -5,10 +5,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from octavo._bench.measure import Result
 from octavo._bench.report import by_set
+from octavo._bench.result import Result
 
-PEER_MARKERS = {"deepgemm": "D", "cublaslt": "s", "flaggems": "^"}
+PEER_MARKERS = {"deepgemm": "D", "cublaslt": "s", "flaggems": "^", "sglang": "v", "torch_bf16": "o"}
 
 
 def plot(results: Sequence[Result], device_name: str, path: Path) -> None:

@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
 from rich.console import Console
 from rich.table import Table
 
-from octavo._bench.measure import Result
+from octavo._bench.result import Result
 
 
 def by_set(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -30,7 +31,7 @@ def as_record(results: Sequence[Result]) -> dict[str, object]:
         "sets": {name: summary(members) for name, members in by_set(results).items()},
         "cases": [
             {
-                **{key: getattr(result.case, key) for key in ("set", "m", "n", "k", "block")},
+                **{key: each for key, each in asdict(result.case).items() if key != "recorded_us"},
                 "plan": result.plan,
                 "limit_us": result.case.limit_us,
                 "octavo_us": result.octavo_us,

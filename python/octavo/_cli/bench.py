@@ -11,8 +11,9 @@ from rich.progress import track
 
 import octavo
 from octavo._bench import contenders, report
-from octavo._bench.cases import RECORDED_DEVICE, SETS, Case, load_cases
-from octavo._bench.measure import Result, measure, measure_host_times
+from octavo._bench.cases import RECORDED_DEVICE, SETS, Case, DenseCase, load_cases
+from octavo._bench.measure import measure, measure_host_times
+from octavo._bench.result import Result
 from octavo._cli import common
 
 
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     device = common.best_device()
     if args.shape:
-        cases = [Case("custom", *shape) for shape in args.shape]
+        cases: list[Case] = [DenseCase("custom", *shape) for shape in args.shape]
     elif device.type == "cuda":
         cases = [case for case in load_cases() if case.set in args.sets]
     else:

@@ -1,0 +1,58 @@
+"""Prepares and checks the contenders of the quantiser and dense matmul cases."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+import octavo
+from octavo._bench import contenders
+from octavo._bench.cases import DenseCase
+from octavo._bench.operands import random_quantized, rotation, values
+from octavo._bench.result import Entries, Result, WrongResultError, admit, check_rows
+from octavo._bench.timing import Call, rotation_length
+
+CHECKED_VALUES = 1 << 26  # Of a quantiser's input: the fp32 formula on all of it would be huge.
+
+
+def matmul_entries(
+    case: DenseCase, result: Result, peers: Sequence[str], device: torch.device, anchored: bool
+) -> Entries:
+    a = random_quantized(case.m, case.k, (1, case.block), device)
+    weights = rotation(random_quantized(case.n, case.k, (case.block, case.block), device))
+    result.plan = octavo.explain_matmul(a, weights[0])
+    expected = values(a) @ values(weights[0]).T
+
+    def prepare(matmul: contenders.Matmul) -> Sequence[Call]:
+        calls = [matmul(a, b) for b in weights]
+        check_rows(calls[0](), expected)
+        return calls
+
+    matmuls = contenders.matmuls(peers)
+    entries = admit(result, {name: partial(prepare, each) for name, each in matmuls.items()})
+    if anchored:
+        entries[contenders.ANCHOR] = [contenders.anchor(a, b) for b in weights]
+        entries[contenders.ANCHOR][0]()  # cuBLAS cannot start up during graph capture.
+    return entries
+
+
+def quantize_entries(
+    case: DenseCase, result: Result, peers: Sequence[str], device: torch.device
+) -> Entries:
+    x = torch.randn(case.m, case.k, dtype=torch.bfloat16, device=device)
+    inputs = [x.clone() for _ in range(rotation_length(2 * x.numel()))]
+    rows = slice(-(CHECKED_VALUES // case.k), None)
+    blocks = x[rows].float().unflatten(1, (-1, case.block))
+    scales = blocks.abs().amax(2).clamp_min(1e-4) * (1 / 448)
+    codes = (blocks / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(1)
+
+    def prepare(name: str, quantize: contenders.Quantizer) -> Sequence[Call]:
+        got_codes, got_scales = quantize(x, case.block)
+        steps = (got_codes[rows].view(torch.uint8).int() - codes.view(torch.uint8).int()).abs()
+        allowed = 0 if name == "octavo" else 1  # Peers may divide approximately.
+        if steps.max() > allowed or not torch.equal(got_scales[rows], scales):
+            raise WrongResultError("codes or scales differ from the formula")
+        return [partial(quantize, each, case.block) for each in inputs]
+
+    quantizers = contenders.quantizers(peers)
+    return admit(result, {name: partial(prepare, name, each) for name, each in quantizers.items()})

@@ -1,0 +1,60 @@
+"""A case's result, and the checks that a contender passes before it is timed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from octavo._bench.cases import Case
+from octavo._bench.timing import Call
+
+Entries = dict[str, Sequence[Call]]
+
+ROW_TOLERANCE = 4e-3  # One rounding to bf16, and Hopper's 14-bit sums.
+
+
+class WrongResultError(RuntimeError):
+    """A contender's result is outside the tolerance."""
+
+
+@dataclass
+class Result:
+    case: Case
+    plan: str = ""
+    octavo_us: float = 0
+    live_us: dict[str, float] = field(default_factory=dict)
+    recorded_us: dict[str, float] = field(default_factory=dict)
+    """From another run. Where the case has an anchor, scaled by its time now over its time then."""
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def peers_us(self) -> dict[str, float]:
+        return self.recorded_us | self.live_us
+
+    @property
+    def best_peer(self) -> str | None:
+        return min(self.peers_us, key=self.peers_us.__getitem__, default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        return min(self.peers_us.values()) / self.octavo_us if self.peers_us else None
+
+
+def check_rows(got: Tensor, expected: Tensor, tolerance: float = ROW_TOLERANCE) -> None:
+    worst = ((got.float() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    if not worst <= tolerance:
+        raise WrongResultError(f"a row is off by {worst:.1e}")
+
+
+def admit(result: Result, entrants: Mapping[str, Callable[[], Sequence[Call]]]) -> Entries:
+    """A peer that fails or is wrong sits the case out. If Octavo does, the benchmark stops."""
+    entries = {}
+    for name, prepare in entrants.items():
+        try:
+            entries[name] = prepare()
+        except Exception as error:
+            if name == "octavo":
+                raise RuntimeError(f"{result.case.label}: {error}") from error
+            reason = str(error).partition("\n")[0]
+            result.failures[name] = f"{type(error).__name__}: {reason}"
+    return entries
