@@ -16,20 +16,25 @@ add_library(octavo STATIC
   src/ops/fused.cpp
   src/ops/grouped.cpp
   src/ops/groups.cpp
+  src/ops/int8.cpp
   src/ops/linear.cpp
   src/ops/matmul.cpp
   src/ops/moe.cpp
   src/ops/quantize.cpp
+  src/ops/steps.cpp
   src/ops/target.cpp
   src/ops/validate.cpp
+  src/ops/w4a8.cpp
   src/plan/calibration.cpp
   src/plan/cost_model.cpp
   src/plan/grouped_plan.cpp
   src/plan/matmul_plan.cpp
   src/plan/request.cpp
+  src/reference/fused.cpp
   src/reference/matmul.cpp
+  src/reference/moe.cpp
   src/reference/quantize.cpp
-  src/reference/steps.cpp)
+  src/reference/w4a8.cpp)
 add_library(octavo::octavo ALIAS octavo)
 target_compile_features(octavo PUBLIC cxx_std_20)
 target_include_directories(octavo
@@ -41,14 +46,17 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/moe/combine.cu
     src/cuda/moe/dispatch.cu
     src/cuda/quant/dequantize.cu
+    src/cuda/quant/int8.cu
     src/cuda/quant/quantize.cu
     src/cuda/quant/rms_norm.cu
     src/cuda/quant/silu_mul.cu
-    src/cuda/sm80/any_layout.cu)
+    src/cuda/sm80/any_layout.cu
+    src/cuda/sm80/w4a8_any_layout.cu)
   octavo_add_kernels(octavo_sm90 "90a-real"
     src/cuda/sm90/grouped/kernel.cu
     src/cuda/sm90/persistent.cu
-    src/cuda/sm90/split_k.cu)
+    src/cuda/sm90/split_k.cu
+    src/cuda/sm90/w4a8/kernel.cu)
   target_sources(octavo PRIVATE
     src/cuda/runtime/device.cpp
     src/cuda/runtime/launch.cpp

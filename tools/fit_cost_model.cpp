@@ -52,10 +52,13 @@ std::vector<Shape> read_sweep(std::istream& lines) {
   }
   std::vector<Shape> shapes;
   for (const auto& [sizes, measured] : times) {
-    const auto problem =
-        MatmulProblem::of_shape(sizes[0], sizes[1], sizes[2], {sizes[3], sizes[4]});
-    Shape shape{Request::of(problem, kH100), {}};
-    for (const MatmulPlan& plan : all_plans(problem, kH100)) {
+    const auto [m, n, k, block_rows, block_cols] = sizes;  // W4A8 has no block.
+    Shape shape{
+        block_rows == 0
+            ? Request::of(W4A8Problem::of_shape(m, n, k), kH100)
+            : Request::of(MatmulProblem::of_shape(m, n, k, {block_rows, block_cols}), kH100),
+        {}};
+    for (const MatmulPlan& plan : all_plans(shape.request)) {
       if (const auto found = measured.find(describe(plan)); found != measured.end()) {
         shape.samples.push_back({plan, found->second});
       }
@@ -103,17 +106,25 @@ Score score(const std::vector<Shape>& shapes, const Calibration& calibration) {
   return total;
 }
 
-/// Random local search, a few parameters at a time.
+/// Random local search, a few parameters at a time. A sweep of W4A8 alone fits only its kernels.
 Calibration fit(const std::vector<Shape>& shapes, Calibration best, int iterations) {
   Calibration trial = best;
   std::vector<float*> parameters;
-  for (Calibration::Kernel& kernel : trial.kernels) {
+  const auto is_swept = [&](Format format) {
+    return std::ranges::any_of(shapes,
+                               [&](const Shape& shape) { return shape.request.format == format; });
+  };
+  for (int index = 0; index < kKernelCount; ++index) {
+    if (!is_swept(kKernels.at(index).format)) continue;
+    Calibration::Kernel& kernel = trial.kernels.at(index);
     parameters.insert(parameters.end(), {&kernel.launch, &kernel.tile, &kernel.stage});
   }
-  for (Calibration::Pairing& pairing : trial.pairings) {
-    parameters.insert(parameters.end(), {&pairing.launch, &pairing.l2_bytes, &pairing.throttle});
+  if (is_swept(Format::fp8)) {
+    for (Calibration::Pairing& pairing : trial.pairings) {
+      parameters.insert(parameters.end(), {&pairing.launch, &pairing.l2_bytes, &pairing.throttle});
+    }
+    for (const auto& [name, member] : kShared) parameters.push_back(&(trial.*member));
   }
-  for (const auto& [name, member] : kShared) parameters.push_back(&(trial.*member));
 
   std::mt19937 random(0);
   std::normal_distribution<float> normal;

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import octavo
-from octavo._bench.cases import DenseCase, load_cases
-from octavo._bench.operands import random_quantized, rotation
+from octavo._bench.cases import DenseCase, W4A8Case, load_cases
+from octavo._bench.operands import random_quantized, random_w4a8, rotation
 from octavo._bench.timing import GraphTimer
 from octavo._plans import Plan, all_plans
 
@@ -22,6 +22,7 @@ WIDTHS += [9728, 11008, 12288, 14336, 18432, 28672]
 MOST_OPERATIONS = 3e11  # Larger products take long to time and teach nothing new.
 MOST_TOKENS = 8192
 ROUNDS = 3
+W4A8 = (0, 0)  # Stands for the block.
 
 
 def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
@@ -47,8 +48,12 @@ def is_plausible(plan: Plan, m: int, n: int) -> bool:
 
 def sweep(m: int, n: int, k: int, block: tuple[int, int]) -> dict[str, float]:
     device = torch.device("cuda")
-    a = random_quantized(m, k, (1, block[1]), device)
-    weights = rotation(random_quantized(n, k, block, device))
+    a, b = (
+        random_w4a8(m, n, k, device)
+        if block == W4A8
+        else (random_quantized(m, k, (1, block[1]), device), random_quantized(n, k, block, device))
+    )
+    weights = rotation(b)
     out = torch.empty(m, n, dtype=torch.bfloat16, device=device)
     chosen = octavo.explain_matmul(a, weights[0])
     timers = [
@@ -70,10 +75,12 @@ def main() -> None:
     parser.add_argument("--shapes", type=int, default=100, help="how many random shapes")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--block", type=int, nargs=2, default=[128, 128])
+    parser.add_argument("--w4a8", dest="block", action="store_const", const=W4A8)
     parser.add_argument("--benchmark", action="store_true", help="add the benchmark's shapes")
     args = parser.parse_args()
     cases = load_cases() if args.benchmark else []
-    shapes = [(case.m, case.n, case.k) for case in cases if isinstance(case, DenseCase) and case.n]
+    kind = W4A8Case if args.block == W4A8 else DenseCase
+    shapes = [(case.m, case.n, case.k) for case in cases if isinstance(case, kind) and case.n]
     with args.output.open("a") as output:
         for shape in [*shapes, *random_shapes(args.shapes, args.seed)]:
             for plan, time in sweep(*shape, tuple(args.block)).items():

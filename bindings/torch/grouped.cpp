@@ -119,15 +119,10 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("moe", TORCH_BOX(&moe_op));
 }
 
-std::string quantized(const std::string& name) {
-  return "Tensor " + name + ", Tensor " + name + "_scales, SymInt " + name +
-         "_block_rows, SymInt " + name + "_block_cols, ";
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
-  const std::string operands = std::string("(") + quantized("a") + quantized("b");
+  const std::string operands = std::string("(") + quantized_schema("a") + quantized_schema("b");
   const std::string options = "bool batch_invariant=False, int max_sms=0)";
   const std::string rest =
       "Tensor? counts, Tensor? starts, Tensor? offsets, Tensor? row_ids, " + options;
@@ -135,9 +130,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   library.def(("grouped_matmul" + returning + " -> Tensor").c_str());
   library.def(("grouped_matmul_out" + operands + "Tensor(a!) out, " + rest + " -> ()").c_str());
   library.def(("explain_grouped_matmul" + returning + " -> str").c_str());
-  library.def(("moe(Tensor x, Tensor expert_ids, Tensor expert_weights, " + quantized("gate_up") +
-               quantized("down") + "float? limit=None, int first_expert=0, " + options +
-               " -> Tensor")
+  library.def(("moe(Tensor x, Tensor expert_ids, Tensor expert_weights, " +
+               quantized_schema("gate_up") + quantized_schema("down") +
+               "float? limit=None, int first_expert=0, " + options + " -> Tensor")
                   .c_str());
 }
 

@@ -64,18 +64,15 @@ CodesAndScales fill_new(Call& call, Sizes sizes, const Format& format, Compute c
   const Tensor codes = call.empty(sizes, ScalarType::Float8_e4m3fn);
   const Tensor scales = call.empty(shape, ScalarType::Float,
                                    format.column_major ? column_major_strides(shape) : Shape{});
-  const auto view = [&](const Tensor& tensor, DType dtype) {
-    return call.try_view({"out"}, tensor, dtype).value_or(Matrix{});  // These always have one.
-  };
-  compute(Quantized{view(codes, DType::fp8), view(scales, DType::fp32), format.block});
+  compute(Quantized{call.fresh_view(codes, DType::fp8), call.fresh_view(scales, DType::fp32),
+                    format.block});
   return {codes, scales};
 }
 
 CodesAndScales quantize_op(const Tensor& x, std::int64_t block_rows, std::int64_t block_cols,
                            double floor, bool power_of_two, bool column_major) {
   Call call({"x"}, x);
-  const ConstMatrix source = call.floats({"x"}, x);
-  ops::check_floats({"x"}, source);
+  const ConstMatrix source = call.checked_floats({"x"}, x);
   const Format format{{block_rows, block_cols}, floor, power_of_two, column_major};
   return fill_new(call, x.sizes(), format, [&](const Quantized& out) {
     for_each_piece(out, x.sizes(), [&](const Quantized& piece, std::int64_t first_row) {
@@ -89,8 +86,7 @@ CodesAndScales silu_mul_op(const Tensor& gate_up, const std::optional<Tensor>& c
                            std::optional<double> limit, std::int64_t block_cols, double floor,
                            bool power_of_two, bool column_major) {
   Call call({"gate_up"}, gate_up);
-  const ConstMatrix source = call.floats({"gate_up"}, gate_up);
-  ops::check_floats({"gate_up"}, source);
+  const ConstMatrix source = call.checked_floats({"gate_up"}, gate_up);
   const Format format{{1, block_cols}, floor, power_of_two, column_major};
   SiluMulOptions options{.limit = limit, .quantize = format.options()};
   if (counts) {
@@ -108,21 +104,15 @@ CodesAndScales rms_norm_op(const Tensor& x, const Tensor& weight,
                            std::int64_t block_cols, double floor, bool power_of_two,
                            bool column_major) {
   Call call({"x"}, x);
-  const ConstMatrix source = call.floats({"x"}, x);
-  ops::check_floats({"x"}, source);
+  const ConstMatrix source = call.checked_floats({"x"}, x);
   check_sizes({"weight"}, weight, {source.cols});
   const ConstMatrix gains = call.floats({"weight"}, weight);
   const Format format{{1, block_cols}, floor, power_of_two, column_major};
   return fill_new(call, x.sizes(), format, [&](const Quantized& out) {
-    const auto normalise = [&](const std::optional<Matrix>& sums) {
-      rms_norm_quantize(source, gains, out, {static_cast<float>(epsilon), sums, format.options()},
+    call.update_if_given({"residual"}, residual, x.sizes(), [&](const std::optional<Matrix>& view) {
+      rms_norm_quantize(source, gains, out, {static_cast<float>(epsilon), view, format.options()},
                         call.context());
-    };
-    if (residual) {
-      call.update({"residual"}, *residual, x.sizes(), [&](const Matrix& sums) { normalise(sums); });
-    } else {
-      normalise(std::nullopt);
-    }
+    });
   });
 }
 

@@ -181,6 +181,34 @@ Quantized Call::quantized(std::string_view name, const Tensor& codes, const Tens
   return {code_view, view({name, "scales"}, scales, DType::fp32), block};
 }
 
+Matrix Call::int8(const Name& name, const Tensor& tensor) {
+  if (const ScalarType type = tensor.scalar_type(); type != ScalarType::Char) {
+    ops::refuse(name, "expected int8, got ", toString(type));
+  }
+  return view(name, tensor, DType::int8);
+}
+
+ConstMatrix Call::dense_int8(const Name& name, const Tensor& tensor) {
+  check_axes(name, tensor, 2, 2);
+  Matrix matrix = int8(name, tensor);
+  if (matrix.rows == 1) matrix.row_stride = matrix.cols;
+  if (matrix.row_stride == matrix.cols && has_aligned_rows(matrix, 16)) return matrix;
+  return {copy(tensor).data_ptr(), DType::int8, matrix.rows, matrix.cols};
+}
+
+Matrix Call::column(const Name& name, const Tensor& tensor, std::int64_t rows) {
+  if (tensor.numel() != rows) {
+    ops::refuse(name, "expected one value for each of ", rows, " rows, got shape ",
+                to_text(tensor.sizes()));
+  }
+  Matrix matrix = floats(name, tensor);
+  if (matrix.cols == 1) return matrix;
+  if (matrix.rows > 1 && matrix.row_stride != matrix.cols * matrix.col_stride) {
+    return {copy(tensor).data_ptr(), matrix.dtype, rows, 1};
+  }
+  return {matrix.data, matrix.dtype, rows, 1, matrix.col_stride};
+}
+
 Matrix Call::indices(const Name& name, const Tensor& tensor) {
   const ScalarType type = tensor.scalar_type();
   if (type != ScalarType::Int && type != ScalarType::Long) {

@@ -47,6 +47,12 @@ Shape scales_shape(Sizes codes, const Block& block);
 /// Whether a block would span two matrices of a stack, were the stack read as one tall matrix.
 bool crosses_matrices(Sizes codes, const Block& block);
 
+/// An FP8 tensor's arguments in an operator's schema.
+inline std::string quantized_schema(const std::string& name) {
+  return "Tensor " + name + ", Tensor " + name + "_scales, SymInt " + name +
+         "_block_rows, SymInt " + name + "_block_cols, ";
+}
+
 /// For a cap that PyTorch passes in 64 bits.
 inline int narrowed(std::int64_t value) {
   return static_cast<int>(std::clamp(value, -kMaxExtent, kMaxExtent));
@@ -64,11 +70,31 @@ class Call {
   /// The tensor with its leading axes merged into rows, if its strides and alignment allow that.
   std::optional<Matrix> try_view(const Name& name, const Tensor& tensor, DType dtype) const;
 
+  /// A tensor that this call made always has a view.
+  Matrix fresh_view(const Tensor& tensor, DType dtype) const {
+    return try_view({"out"}, tensor, dtype).value_or(Matrix{});
+  }
+
   /// These fall back on a contiguous copy, which lives as long as the call.
   Matrix view(const Name& name, const Tensor& tensor, DType dtype);
   Matrix floats(const Name& name, const Tensor& tensor);
   Quantized quantized(std::string_view name, const Tensor& codes, const Tensor& scales,
                       const Block& block);
+
+  /// Also refuses at once an extent that is too large to allocate results for.
+  Matrix checked_floats(const Name& name, const Tensor& tensor) {
+    const Matrix matrix = floats(name, tensor);
+    ops::check_floats(name, matrix);
+    return matrix;
+  }
+
+  Matrix int8(const Name& name, const Tensor& tensor);
+
+  /// A matrix that is contiguous from a multiple of 16 bytes, copied if it has to be.
+  ConstMatrix dense_int8(const Name& name, const Tensor& tensor);
+
+  /// One floating-point value for each of `rows` rows, as a column.
+  Matrix column(const Name& name, const Tensor& tensor, std::int64_t rows);
   Matrix indices(const Name& name, const Tensor& tensor);
   Experts experts(std::string_view name, const Tensor& codes, const Tensor& scales,
                   const Block& block);
@@ -78,7 +104,7 @@ class Call {
   Tensor fill_new(Sizes sizes, ScalarType type, const Compute& compute) const {
     const DType dtype = float_dtype_of({"out_dtype"}, type);
     Tensor out = empty(sizes, type);
-    compute(try_view({"out"}, out, dtype).value_or(Matrix{}));  // A new tensor always has a view.
+    compute(fresh_view(out, dtype));
     return out;
   }
 
@@ -90,8 +116,18 @@ class Call {
     if (const auto view = try_view(name, tensor, dtype)) return compute(*view);
     check_apart(name, tensor);
     const Tensor stand_in = copy(tensor);
-    compute(try_view(name, stand_in, dtype).value_or(Matrix{}));
+    compute(fresh_view(stand_in, dtype));
     torch::stable::copy_(tensor, stand_in);
+  }
+
+  template <class Compute>
+  void update_if_given(const Name& name, const std::optional<Tensor>& tensor, Sizes sizes,
+                       const Compute& compute) {
+    if (tensor) {
+      update(name, *tensor, sizes, [&](const Matrix& view) { compute(view); });
+    } else {
+      compute(std::nullopt);
+    }
   }
 
   /// The view of these FP8 codes, or of a copy if only the slow kernel could read them. Otherwise

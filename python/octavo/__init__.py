@@ -3,12 +3,18 @@
 from octavo import compat
 from octavo._fused import rms_norm_quantize, silu_mul_quantize
 from octavo._grouped import explain_grouped_matmul, grouped_matmul, moe
+from octavo._int4.packing import pack_int4, unpack_int4
+from octavo._int4.rounding import quantize_int4
+from octavo._int4.weight import Int4Weight
+from octavo._int8 import Int8Rows, quantize_int8, rms_norm_quantize_int8, silu_mul_quantize_int8
 from octavo._matmul import explain_matmul, linear, matmul
 from octavo._quantize import QuantizedTensor, dequantize, quantize
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Int4Weight",
+    "Int8Rows",
     "QuantizedTensor",
     "compat",
     "dequantize",
@@ -18,7 +24,13 @@ __all__ = [
     "linear",
     "matmul",
     "moe",
+    "pack_int4",
     "quantize",
+    "quantize_int4",
+    "quantize_int8",
     "rms_norm_quantize",
+    "rms_norm_quantize_int8",
     "silu_mul_quantize",
+    "silu_mul_quantize_int8",
+    "unpack_int4",
 ]

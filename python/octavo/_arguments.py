@@ -10,6 +10,8 @@ Block = int | Sequence[int | None] | None
 ScaleFormat = Literal["fp32", "ue8m0"]
 ScaleLayout = Literal["row_major", "column_major"]
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
 
 def wrong_type(name: str, expected: str, value: object) -> TypeError:
     return TypeError(f"{name}: expected {expected}, got {type(value).__name__}")
@@ -24,6 +26,14 @@ def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise wrong_type(name, "a tensor", value)
+
+
+def check_tensor(
+    name: str, tensor: Tensor, shape: list[int], dtypes: tuple[torch.dtype, ...]
+) -> None:
+    if list(tensor.shape) != shape:
+        raise ValueError(f"{name}: expected shape {shape}, got {list(tensor.shape)}")
+    check_choice(name, tensor.dtype, dtypes)
 
 
 def scale_flags(scale_format: ScaleFormat, scale_layout: ScaleLayout) -> tuple[bool, bool]:

@@ -44,11 +44,17 @@ def _fake_dequantize(
     return codes.new_empty(codes.shape, dtype=dtype)
 
 
-def _fake_product(x: Tensor, default: torch.dtype, weight: Tensor, *rest: Any) -> Tensor | None:
-    _scales, _rows, _cols, result, *_options = rest
+def _new_product(
+    x: Tensor, channels: int, result: Tensor | torch.dtype | None, default: torch.dtype
+) -> Tensor | None:
     if isinstance(result, Tensor):
         return None
-    return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=result or default)
+    return x.new_empty((*x.shape[:-1], channels), dtype=result or default)
+
+
+def _fake_product(x: Tensor, default: torch.dtype, weight: Tensor, *rest: Any) -> Tensor | None:
+    _scales, _rows, _cols, result, *_options = rest
+    return _new_product(x, weight.shape[-2], result, default)
 
 
 def _fake_matmul(a: Tensor, scales: Tensor, _rows: int, _cols: int, *layer: Any) -> Tensor | None:
@@ -87,6 +93,40 @@ def _fake_moe(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
+def _fake_int8(
+    x: Tensor, _floor: float, sums: bool, dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    floats = x.new_empty((*x.shape[:-1], 2 if sums else 1), dtype=dtype or torch.float32)
+    return x.new_empty(x.shape, dtype=torch.int8), floats
+
+
+def _fake_silu_mul_int8(gate_up: Tensor, _limit: float | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _fake_int8(gate_up[..., : gate_up.shape[-1] // 2], *rest)
+
+
+def _fake_rms_norm_int8(
+    x: Tensor, weight: Tensor, residual: Tensor | None, _epsilon: float, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    _check_devices("x weight residual", x, weight, residual)
+    return _fake_int8(x, *rest)
+
+
+def _fake_w4a8_matmul(a: Tensor, *rest: Any) -> Tensor | None:
+    _check_devices(
+        "a.codes a.scales a.sums b.packed b.scales b.group_scales b.zeros _ _ out bias", a, *rest
+    )
+    channels, _k, result = rest[6:9]
+    return _new_product(a, channels, result, torch.bfloat16)
+
+
+def _fake_w4a8_linear(x: Tensor, *rest: Any) -> Tensor | None:
+    _check_devices(
+        "x weight.packed weight.scales weight.group_scales weight.zeros _ _ out bias", x, *rest
+    )
+    channels, _k, result = rest[4:7]
+    return _new_product(x, channels, result, x.dtype)
+
+
 FAKES: dict[str, Callable[..., Any]] = {
     "quantize": _fake_quantize,
     "dequantize": _fake_dequantize,
@@ -99,4 +139,11 @@ FAKES: dict[str, Callable[..., Any]] = {
     "grouped_matmul": _fake_grouped,
     "grouped_matmul_out": _fake_grouped,
     "moe": _fake_moe,
+    "quantize_int8": _fake_int8,
+    "silu_mul_quantize_int8": _fake_silu_mul_int8,
+    "rms_norm_quantize_int8": _fake_rms_norm_int8,
+    "w4a8_matmul": _fake_w4a8_matmul,
+    "w4a8_matmul_out": _fake_w4a8_matmul,
+    "w4a8_linear": _fake_w4a8_linear,
+    "w4a8_linear_out": _fake_w4a8_linear,
 }

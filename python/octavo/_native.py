@@ -37,16 +37,28 @@ def _caller(operator: Callable[..., object]) -> Callable[..., Any]:
     return call
 
 
+class LayerOps:
+    """The dense operators of one format."""
+
+    def __init__(self, prefix: str) -> None:
+        def find(name: str) -> Callable[..., Any]:
+            return _caller(getattr(ops, prefix + name).default)
+
+        self.matmul, self.matmul_out = find("matmul"), find("matmul_out")
+        self.linear, self.linear_out = find("linear"), find("linear_out")
+        self.list_plans, self.run_plan = find("list_plans"), find("run_plan")
+
+
 # Each overload is looked up once, as that costs a share of a call's few microseconds.
+fp8 = LayerOps("")
+w4a8 = LayerOps("w4a8_")
 quantize = _caller(ops.quantize.default)
 dequantize = _caller(ops.dequantize.default)
-matmul = _caller(ops.matmul.default)
-matmul_out = _caller(ops.matmul_out.default)
-linear = _caller(ops.linear.default)
-linear_out = _caller(ops.linear_out.default)
-list_plans = _caller(ops.list_plans.default)
 silu_mul_quantize = _caller(ops.silu_mul_quantize.default)
 rms_norm_quantize = _caller(ops.rms_norm_quantize.default)
+quantize_int8 = _caller(ops.quantize_int8.default)
+silu_mul_quantize_int8 = _caller(ops.silu_mul_quantize_int8.default)
+rms_norm_quantize_int8 = _caller(ops.rms_norm_quantize_int8.default)
 grouped_matmul = _caller(ops.grouped_matmul.default)
 grouped_matmul_out = _caller(ops.grouped_matmul_out.default)
 explain_grouped_matmul = _caller(ops.explain_grouped_matmul.default)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo import _native
-from octavo._quantize import QuantizedTensor, unpack
+from octavo._matmul import operands_of
 
 
 @dataclass(frozen=True)
@@ -18,18 +17,18 @@ class Plan:
     batch_invariant: bool
     max_sms: int
 
-    def run(
-        self, a: QuantizedTensor, b: QuantizedTensor, out: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
+    def run(self, a: object, b: object, out: Tensor, bias: Tensor | None = None) -> Tensor:
         options = (bias, self.batch_invariant, self.max_sms)
-        _native.ops.run_plan(*unpack("a", a), *unpack("b", b), out, *options, self.index)
+        ops, operands = operands_of(a, b)
+        ops.run_plan(*operands, out, *options, self.index)
         return out
 
 
 def all_plans(
-    a: QuantizedTensor, b: QuantizedTensor, *, batch_invariant: bool = False, max_sms: int = 0
+    a: object, b: object, *, batch_invariant: bool = False, max_sms: int = 0
 ) -> Sequence[Plan]:
     options = (None, batch_invariant, max_sms)
-    text = _native.list_plans(*unpack("a", a), *unpack("b", b), None, *options)
+    ops, operands = operands_of(a, b)
+    text = ops.list_plans(*operands, None, *options)
     _chosen, *lines = text.splitlines()
     return [Plan(index, line, batch_invariant, max_sms) for index, line in enumerate(lines)]

@@ -9,13 +9,17 @@ from torch import Tensor
 
 from octavo import _native
 from octavo._arguments import (
+    FLOATS,
     Block,
     ScaleFormat,
     ScaleLayout,
+    check_choice,
     resolve_block,
     scale_flags,
     wrong_type,
 )
+from octavo._int4.weight import Int4Weight, dequantize_weight
+from octavo._int8 import Int8Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,13 +81,20 @@ def quantize(
     return QuantizedTensor(codes, scales, block)
 
 
-def dequantize(x: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`code * scale` in fp32, rounded to `dtype`: bf16, fp16 or fp32."""
+def dequantize(
+    x: QuantizedTensor | Int8Rows | Int4Weight, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The values in fp32, rounded to `dtype`: bf16, fp16 or fp32."""
+    if isinstance(x, (Int8Rows, Int4Weight)):
+        check_choice("dtype", dtype, FLOATS)
+        if isinstance(x, Int4Weight):
+            return dequantize_weight(x, dtype)
+        return (x.codes * x.scales.float().reshape(*x.shape[:-1], 1)).to(dtype)
     values: Tensor = _native.dequantize(*unpack("x", x), dtype)
     return values
 
 
-def unpack(name: str, x: QuantizedTensor) -> tuple[Tensor, Tensor, int, int]:
+def unpack(name: str, x: object) -> tuple[Tensor, Tensor, int, int]:
     """A quantised tensor as the operators take it."""
     if not isinstance(x, QuantizedTensor):
         raise wrong_type(name, "a QuantizedTensor, as octavo.quantize returns", x)

@@ -23,10 +23,15 @@ void quantize(const ConstMatrix&, const Quantized&, const QuantizeOptions&, cons
 void dequantize(const ConstQuantized&, const Matrix&, const Context&) { absent(); }
 void run(const SiluMulStep&, const Context&) { absent(); }
 void run(const RmsNormStep&, const Context&) { absent(); }
+void run(const Int8Step<ConstMatrix>&, const Context&) { absent(); }
+void run(const Int8Step<Gating>&, const Context&) { absent(); }
+void run(const Int8Step<Norming>&, const Context&) { absent(); }
 void run(const DispatchStep&, const Context&) { absent(); }
 void run(const CombineStep&, const Context&) { absent(); }
 void matmul_sm80(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void matmul_sm90(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
+void matmul_sm80(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
+void matmul_sm90(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void grouped_matmul_sm80(const GroupedProblem&, const plan::GroupedPlan&, const Context&) {
   absent();
 }

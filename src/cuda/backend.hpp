@@ -35,12 +35,17 @@ void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions&
 void dequantize(const ConstQuantized& x, const Matrix& out, const Context& context);
 void run(const SiluMulStep& step, const Context& context);
 void run(const RmsNormStep& step, const Context& context);
+void run(const Int8Step<ConstMatrix>& step, const Context& context);
+void run(const Int8Step<Gating>& step, const Context& context);
+void run(const Int8Step<Norming>& step, const Context& context);
 void run(const DispatchStep& step, const Context& context);
 void run(const CombineStep& step, const Context& context);
 void matmul_sm80(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context);
 void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context);
+void matmul_sm80(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context);
+void matmul_sm90(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context);
 void grouped_matmul_sm80(const GroupedProblem& problem, const plan::GroupedPlan& plan,
                          const Context& context);
 void grouped_matmul_sm90(const GroupedProblem& problem, const plan::GroupedPlan& plan,

@@ -38,8 +38,9 @@ OCTAVO_HOST_DEVICE float within(float value, float limit) {
   return fabsf(value) > limit ? copysignf(limit, value) : value;
 }
 
-/// A row's squares are summed in runs of `kNormRun` values, which are dealt in turn to `kNormSums`
-/// running sums. Those are then added in neighbouring pairs, the pairs' sums likewise, and so on.
+/// A row's values, or their squares, are summed in runs of `kNormRun` values, which are dealt in
+/// turn to `kNormSums` running sums. Those are then added in neighbouring pairs, the pairs' sums
+/// likewise, and so on.
 inline constexpr int kNormRun = 16;
 inline constexpr int kNormSums = 512;
 

@@ -11,7 +11,7 @@
 namespace octavo {
 
 OCTAVO_HOST_DEVICE constexpr int size_of(DType dtype) {
-  if (dtype == DType::fp8) return 1;
+  if (dtype == DType::fp8 || dtype == DType::int8) return 1;
   if (dtype == DType::int64) return 8;
   return dtype == DType::fp32 || dtype == DType::int32 ? 4 : 2;
 }
@@ -45,6 +45,14 @@ OCTAVO_HOST_DEVICE BasicMatrix<Memory> slice_rows(BasicMatrix<Memory> matrix, st
   if (matrix.cols > 0) matrix.data = address_of(matrix, first, 0);
   matrix.rows = count;
   return matrix;
+}
+
+/// For blocks that are one row high.
+template <class Memory>
+OCTAVO_HOST_DEVICE BasicQuantized<Memory> slice_rows(const BasicQuantized<Memory>& matrix,
+                                                     std::int64_t first, std::int64_t count) {
+  return {slice_rows(matrix.codes, first, count), slice_rows(matrix.scales, first, count),
+          matrix.block};
 }
 
 inline bool is_empty(const ConstMatrix& matrix) { return matrix.rows == 0 || matrix.cols == 0; }

@@ -66,7 +66,7 @@ GroupedProblem check_operands(const ConstQuantized& a, const Experts& b,
   GroupedProblem problem = ops::check_experts("b", b, options);
   problem.all.a = ops::check_operand("a", a);
   ops::check_row_blocks({"a", "block"}, a.block);
-  ops::check_depth("b", problem.all.b, a.codes.cols);
+  ops::check_depth("b", problem.all.n(), problem.all.b.codes.cols, a.codes.cols);
   ops::check_equal_widths(problem.all.a, problem.all.b);
   return problem;
 }

@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
+#include "octavo/w4a8.hpp"
 #include "ops/matmul.hpp"
 #include "ops/quantize.hpp"
+#include "ops/steps.hpp"
 #include "ops/target.hpp"
 #include "ops/validate.hpp"
 
@@ -20,24 +23,25 @@ constexpr std::int64_t kAlignment = 128;  // Rows of codes start on cache lines,
 /// Quantised activations in the workspace. Tall inputs pass through it in several batches.
 class Scratch {
  public:
-  Scratch(const ConstMatrix& x, const Block& weight_block)
+  /// Each row has this many fp32 values beside its codes.
+  Scratch(const ConstMatrix& x, std::int64_t floats)
       : cols_(x.cols),
-        block_cols_(std::min(weight_block.cols, std::max<std::int64_t>(x.cols, 1))),
+        floats_(floats),
         code_stride_(round_up(x.cols, kAlignment)),
-        row_bytes_(code_stride_ + ceil_div(cols_, block_cols_) * size_of(DType::fp32)),
+        row_bytes_(code_stride_ + floats * size_of(DType::fp32)),
         rows_(batch_rows(x.rows, row_bytes_)) {}
 
   std::int64_t rows() const { return rows_; }
   std::size_t bytes() const { return rows_ * row_bytes_ + kAlignment; }
 
-  Quantized place(std::span<std::byte> workspace, std::int64_t rows) const {
+  /// The codes, and the floats.
+  std::pair<Matrix, Matrix> place(std::span<std::byte> workspace, std::int64_t rows,
+                                  DType dtype) const {
     void* codes = workspace.data();
     std::size_t space = workspace.size();
     std::align(kAlignment, rows * row_bytes_, codes, space);
-    void* scales = static_cast<std::byte*>(codes) + rows * code_stride_;
-    return {.codes = {codes, DType::fp8, rows, cols_, code_stride_},
-            .scales = {scales, DType::fp32, rows, ceil_div(cols_, block_cols_)},
-            .block = {1, block_cols_}};
+    void* floats = static_cast<std::byte*>(codes) + rows * code_stride_;
+    return {{codes, dtype, rows, cols_, code_stride_}, {floats, DType::fp32, rows, floats_}};
   }
 
  private:
@@ -52,7 +56,7 @@ class Scratch {
   }
 
   std::int64_t cols_;
-  std::int64_t block_cols_;
+  std::int64_t floats_;
   std::int64_t code_stride_;
   std::int64_t row_bytes_;
   std::int64_t rows_;
@@ -61,7 +65,53 @@ class Scratch {
 Scratch checked_scratch(const ConstMatrix& x, const ConstQuantized& weight) {
   ops::check_floats({"x"}, x);
   ops::check_block({"weight", "block"}, weight.block);
-  return {x, weight.block};
+  return {x, ceil_div(x.cols, weight.block.cols)};
+}
+
+/// Room for a scale and a sum.
+Scratch checked_scratch(const ConstMatrix& x, const Int4Weight& /*weight*/) {
+  ops::check_floats({"x"}, x);
+  return {x, 2};
+}
+
+/// Quantises a batch into the workspace, as the problem's activations.
+void take_batch(MatmulProblem& problem, const ConstMatrix& x, const Scratch& scratch,
+                std::span<std::byte> workspace, const Target& target, const Context& context) {
+  const auto [codes, scales] = scratch.place(workspace, x.rows, DType::fp8);
+  const Quantized activations{codes, scales, {1, problem.b.block.cols}};
+  ops::run_quantize(x, activations, {}, target, context);
+  problem.a = activations;
+}
+
+void take_batch(W4A8Problem& problem, const ConstMatrix& x, const Scratch& scratch,
+                std::span<std::byte> workspace, const Target& target, const Context& context) {
+  const auto [codes, floats] = scratch.place(workspace, x.rows, DType::int8);
+  auto* scales = static_cast<float*>(floats.data);
+  Int8Rows activations{codes, {scales, DType::fp32, x.rows, 1}};
+  if (problem.b.zeros.data != nullptr) activations.sums = {scales + x.rows, DType::fp32, x.rows, 1};
+  ops::run_step(Int8Step<ConstMatrix>{x, activations, Int8Options{}.floor}, target, context);
+  problem.a = activations;
+}
+
+void run_linear(const ConstMatrix& x, const auto& weight, const Matrix& out,
+                std::span<std::byte> workspace, const MatmulOptions& options,
+                const Context& context) {
+  const Scratch scratch = checked_scratch(x, weight);
+  auto problem = ops::check_layer(x.rows, x.cols, "weight", weight, out, options);
+  ops::check_writable({"out"}, out, {{{"x"}, x}});
+  ops::check_workspace(workspace, scratch.bytes(),
+                       {{{"x"}, x}, {{"bias"}, problem.bias}, {{"out"}, out}});
+  const ConstMatrix used{workspace.data(), DType::int8, 1,
+                         static_cast<std::int64_t>(scratch.bytes())};
+  ops::check_apart({{"workspace"}, used}, "weight", weight);
+
+  const Target target = ops::target_of(context);
+  for (std::int64_t first = 0; first < x.rows; first += scratch.rows()) {
+    const std::int64_t rows = std::min(scratch.rows(), x.rows - first);
+    take_batch(problem, slice_rows(x, first, rows), scratch, workspace, target, context);
+    problem.out = slice_rows(out, first, rows);
+    ops::run_plan(problem, plan::best_plan(problem, target), context);
+  }
 }
 
 }  // namespace
@@ -70,27 +120,18 @@ std::size_t linear_workspace_bytes(const ConstMatrix& x, const ConstQuantized& w
   return checked_scratch(x, weight).bytes();
 }
 
+std::size_t linear_workspace_bytes(const ConstMatrix& x, const Int4Weight& weight) {
+  return checked_scratch(x, weight).bytes();
+}
+
 void linear(const ConstMatrix& x, const ConstQuantized& weight, const Matrix& out,
             std::span<std::byte> workspace, const MatmulOptions& options, const Context& context) {
-  const Scratch scratch = checked_scratch(x, weight);
-  MatmulProblem problem = ops::check_layer(x.rows, x.cols, "weight", weight, out, options);
-  ops::check_writable({"out"}, out, {{{"x"}, x}});
-  ops::check_workspace(workspace, scratch.bytes(),
-                       {{{"x"}, x},
-                        {{"weight", "codes"}, weight.codes},
-                        {{"weight", "scales"}, weight.scales},
-                        {{"bias"}, problem.bias},
-                        {{"out"}, out}});
+  run_linear(x, weight, out, workspace, options, context);
+}
 
-  const Target target = ops::target_of(context);
-  for (std::int64_t first = 0; first < x.rows; first += scratch.rows()) {
-    const std::int64_t rows = std::min(scratch.rows(), x.rows - first);
-    const Quantized activations = scratch.place(workspace, rows);
-    ops::run_quantize(slice_rows(x, first, rows), activations, {}, target, context);
-    problem.a = activations;
-    problem.out = slice_rows(out, first, rows);
-    ops::run_plan(problem, plan::best_plan(problem, target), context);
-  }
+void linear(const ConstMatrix& x, const Int4Weight& weight, const Matrix& out,
+            std::span<std::byte> workspace, const MatmulOptions& options, const Context& context) {
+  run_linear(x, weight, out, workspace, options, context);
 }
 
 }  // namespace octavo

@@ -95,7 +95,7 @@ class Layer {
     }
     ops::check_floats({"expert_weights"}, routing_.weights);
     ops::check_shape({"expert_weights"}, routing_.weights, x_.rows, routing_.ids.cols);
-    ops::check_depth("gate_up", first_.all.b, x_.cols);
+    ops::check_depth("gate_up", first_.all.n(), first_.all.b.codes.cols, x_.cols);
     if (first_.all.n() % 2 != 0) {
       ops::refuse({"gate_up"}, "expected an even number of rows, got ", first_.all.n());
     }
@@ -145,9 +145,8 @@ class Layer {
     ops::run_plan(first_, first_plan_, matmul_workspace_, context_);
     if (!is_empty(first_.all.out)) {
       // The last offset is the number of rows that local experts have.
-      run_step(SiluMulStep{.gate_up = first_.all.out,
+      run_step(SiluMulStep{.source = {first_.all.out, limit_},
                            .out = activations_,
-                           .limit = limit_,
                            .counts = {offsets_ + first_.experts, DType::int32, 1, 1},
                            .options = {}});
     }

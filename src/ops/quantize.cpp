@@ -21,6 +21,12 @@ void ops::run_quantize(const ConstMatrix& x, const Quantized& out, const Quantiz
   }
 }
 
+void ops::check_floor(float floor) {
+  if (!std::isfinite(floor) || floor < kSmallestFloor) {
+    refuse({"floor"}, "expected a finite value of at least ", kSmallestFloor, ", got ", floor);
+  }
+}
+
 Quantized ops::check_quantizer(const NamedMatrix& source, std::int64_t cols, const Quantized& out,
                                const QuantizeOptions& options) {
   check_floats(source.name, source.matrix);
@@ -28,10 +34,7 @@ Quantized ops::check_quantizer(const NamedMatrix& source, std::int64_t cols, con
   const Block block = check_quantized("out", out).block;
   check_writable({"out", "codes"}, out.codes, {source});
   check_writable({"out", "scales"}, out.scales, {source, {{"out", "codes"}, out.codes}});
-  if (!std::isfinite(options.floor) || options.floor < kSmallestFloor) {
-    refuse({"floor"}, "expected a finite value of at least ", kSmallestFloor, ", got ",
-           options.floor);
-  }
+  check_floor(options.floor);
   return {out.codes, out.scales, block};
 }
 

@@ -7,6 +7,8 @@
 
 namespace octavo::ops {
 
+void check_floor(float floor);
+
 /// For a quantiser that makes `cols` codes from each row of `source`. Returns `out` with its blocks
 /// cut down to its size.
 Quantized check_quantizer(const NamedMatrix& source, std::int64_t cols, const Quantized& out,

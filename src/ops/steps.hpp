@@ -1,7 +1,7 @@
-// What the fused quantisers and the MoE layer share.
+// What the row quantisers and the MoE layer share.
 #pragma once
 
-#include <cmath>
+#include <initializer_list>
 #include <optional>
 
 #include "cuda/backend.hpp"
@@ -10,13 +10,15 @@
 
 namespace octavo::ops {
 
-/// Returns the limit as `SiluMulStep` takes it.
-inline float check_limit(std::optional<float> limit) {
-  if (limit && (std::isnan(*limit) || *limit <= 0)) {
-    refuse({"limit"}, "expected a positive value, got ", *limit);
-  }
-  return limit.value_or(0);
-}
+/// Returns the limit as `Gating` takes it.
+float check_limit(std::optional<float> limit);
+
+Gating check_gating(const ConstMatrix& gate_up, std::optional<float> limit);
+
+/// `x` is already checked. `outputs` must lie apart from the weight and the residual.
+Norming check_norming(const ConstMatrix& x, const ConstMatrix& weight,
+                      const std::optional<Matrix>& residual, float epsilon,
+                      std::initializer_list<NamedMatrix> outputs);
 
 template <class Step>
 void run_step(const Step& step, const Target& target, const Context& context) {

@@ -12,7 +12,7 @@ namespace octavo::ops {
 namespace {
 
 const char* name_of(DType dtype) {
-  constexpr std::array kNames = {"fp8", "bf16", "fp16", "fp32", "int32", "int64"};
+  constexpr std::array kNames = {"fp8", "bf16", "fp16", "fp32", "int32", "int64", "int8"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < kNames.size() ? kNames.at(index) : "an unknown type";
 }
@@ -126,6 +126,15 @@ ConstQuantized check_quantized(std::string_view name, ConstQuantized matrix) {
   block.rows = std::min(block.rows, std::max<std::int64_t>(codes.rows, 1));
   block.cols = std::min(block.cols, std::max<std::int64_t>(codes.cols, 1));
   return matrix;
+}
+
+void check_int8_rows(std::string_view name, const ConstInt8Rows& rows) {
+  check_typed({name, "codes"}, rows.codes, DType::int8);
+  check_floats({name, "scales"}, rows.scales);
+  check_shape({name, "scales"}, rows.scales, rows.codes.rows, 1);
+  if (is_empty(rows.sums) && rows.sums.data == nullptr) return;
+  check_floats({name, "sums"}, rows.sums);
+  check_shape({name, "sums"}, rows.sums, rows.codes.rows, 1);
 }
 
 ConstMatrix span_of(const ConstMatrix& first, std::int64_t count, std::int64_t stride) {

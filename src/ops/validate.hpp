@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "octavo/error.hpp"
+#include "octavo/int8.hpp"
 #include "octavo/matrix.hpp"
 
 namespace octavo::ops {
@@ -45,6 +46,9 @@ void check_floats(const Name& name, const ConstMatrix& matrix);
 
 /// Well-formed codes and scales. Returns them with blocks cut down to the matrix's size.
 ConstQuantized check_quantized(std::string_view name, ConstQuantized matrix);
+
+/// Well-formed codes and scales, and sums if there are any.
+void check_int8_rows(std::string_view name, const ConstInt8Rows& rows);
 
 struct NamedMatrix {
   Name name;

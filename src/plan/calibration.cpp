@@ -39,6 +39,14 @@ const Calibration kH100Calibration = {
         {0.9365F, 4.722e-07F, 0.1679F},  // split_k tile=16x64 scales=1x128
         {0.6445F, 1.169e-06F, 0.2442F},  // split_k tile=16x64 scales=1x64
         {0.7714F, 4.266e-06F, 0.4377F},  // split_k tile=16x64 scales=1x32
+        {5.190F, 3.479F, 0.5180F},       // persistent tile=256x128 w4a8
+        {4.527F, 2.420F, 0.4094F},       // persistent tile=192x128 w4a8
+        {3.511F, 1.892F, 0.3236F},       // persistent tile=128x128 w4a8
+        {0.3666F, 1.658F, 0.2710F},      // split_k tile=8x128 w4a8
+        {0.4778F, 1.234F, 0.2611F},      // split_k tile=16x128 w4a8
+        {0.4010F, 3.305F, 0.2590F},      // split_k tile=32x128 w4a8
+        {1.552F, 2.821e-06F, 0.2506F},   // split_k tile=64x128 w4a8
+        {1.840F, 4.239F, 0.2925F},       // split_k tile=128x128 w4a8
     }},
 };
 

@@ -38,12 +38,13 @@ float predict_microseconds(const Request& request, const MatmulPlan& plan,
   const TileGrid grid = TileGrid::of(shape, request.m, request.n, request.k);
   const float m = real(request.m);
   const float n = real(request.n);
+  const float weight_bytes = n * (shape.is_w4a8() ? 0.5F + 2.0F / kBlockK : 1);  // For each k.
   const float k = real(request.k);
 
   // The busiest SM's work. Split-K blocks run side by side, in as many rounds as it takes.
   const int jobs = grid.paired_tiles(choice.multicast) * choice.split;
   const int jobs_per_sm = ceil_div(jobs, std::min(plan.blocks, reachable_sms(request, choice)));
-  const int resident = shape.swapped() ? std::min(jobs_per_sm, shape.max_resident()) : 1;
+  const int resident = shape.splits() ? std::min(jobs_per_sm, shape.max_resident()) : 1;
   const float rounds = real(ceil_div(jobs_per_sm, resident));
   const float stages = real(ceil_div(grid.k_blocks, choice.split));
   const float busy_share = real(jobs) / real(jobs_per_sm) / real(kH100.sm_count);
@@ -51,11 +52,11 @@ float predict_microseconds(const Request& request, const MatmulPlan& plan,
   const Calibration::Pairing& pairing = calibration.pairings.at(static_cast<int>(choice.multicast));
 
   // Split-K with several tiles of tokens measures as if some weights came from memory twice.
-  const float weight_reads =
-      shape.swapped() && grid.token_tiles > 1 ? 1 + calibration.rereading : 1;
-  const float memory = ((m + n * weight_reads) * k + 2 * m * n) / calibration.memory_bytes;
+  const float weight_reads = shape.splits() && grid.token_tiles > 1 ? 1 + calibration.rereading : 1;
+  const float memory =
+      ((m + weight_bytes * weight_reads) * k + 2 * m * n) / calibration.memory_bytes;
   const float l2 =
-      (m * real(grid.channel_tiles) + n * real(grid.token_tiles)) * k / pairing.l2_bytes;
+      (m * real(grid.channel_tiles) + weight_bytes * real(grid.token_tiles)) * k / pairing.l2_bytes;
 
   const float crowding = (real(jobs_per_sm) - rounds) * real(shape.tokens) * calibration.crowding;
   const float multiplying =

@@ -10,11 +10,11 @@
 namespace octavo::plan {
 namespace {
 
-const char* sm90_obstacle(const GroupedProblem& problem) {
+const char* sm90_obstacle(const GroupedProblem& problem, const Request& request) {
   const bool aligned = problem.code_stride % 16 == 0 && problem.code_stride >= 0 &&
                        problem.code_stride < kTmaPitchLimit;
   if (problem.experts > 1 && !aligned) return "the experts of b are not 16-byte aligned";
-  return plan::sm90_obstacle(problem.all);
+  return request.obstacle;
 }
 
 int deepest_ring(GroupedPlan plan) {
@@ -53,7 +53,7 @@ GroupedPlan plan_grouped(const GroupedProblem& problem, const Target& target) {
   if (target.backend == Backend::reference) return {};
   const Request request = Request::of(problem.all, target);
   GroupedPlan plan{.backend = target.backend, .blocks = request.sms, .overlaps = !request.capped};
-  if (plan.backend == Backend::sm90) plan.detour = sm90_obstacle(problem);
+  if (plan.backend == Backend::sm90) plan.detour = sm90_obstacle(problem, request);
   if (plan.backend == Backend::sm80 || plan.detour != nullptr) {
     constexpr int kAnyLayoutBlocksPerSm = 4;
     plan.backend = Backend::sm80;

@@ -21,9 +21,11 @@ inline constexpr int kRegistersPerLane = 512;  ///< In each quarter of an SM.
 inline constexpr int kProducerRegisters = 40;  ///< What a producer keeps when it trades.
 
 enum class Family : std::uint8_t {
-  persistent,  ///< Tokens on wgmma's rows. Each block works through many tiles.
-  split_k,     ///< Swapped: channels on the rows. A cluster shares one tile's K range.
+  persistent,  ///< Each block works through many tiles.
+  split_k,     ///< A cluster shares one tile's K range.
 };
+
+enum class Format : std::uint8_t { fp8, w4a8 };
 
 struct KernelShape {
   Family family;
@@ -31,8 +33,14 @@ struct KernelShape {
   int channels;
   int channels_per_scale;  ///< Neighbouring channels that must share a scale.
   int k_per_scale;         ///< Values of K summed between two scalings.
+  Format format = Format::fp8;
 
-  constexpr bool swapped() const { return family == Family::split_k; }
+  constexpr bool is_w4a8() const { return format == Format::w4a8; }
+  constexpr bool splits() const { return family == Family::split_k; }
+
+  /// Whether channels, and not tokens, take wgmma's rows: the side that is 64 high, and the only
+  /// one that can come from registers.
+  constexpr bool swapped() const { return splits() || is_w4a8(); }
   constexpr int rows() const { return swapped() ? channels : tokens; }
   constexpr int cols() const { return swapped() ? tokens : channels; }
 
@@ -54,9 +62,13 @@ struct KernelShape {
     return slabs() == 1 && k_per_scale == kBlockK && registers_with(2) <= traded_registers();
   }
 
-  constexpr int registers() const { return registers_with(overlaps() ? 2 : 1); }
+  /// For W4A8: sums, a stage of decoded weights, and addresses.
+  constexpr int registers() const {
+    if (is_w4a8()) return round_up(tokens / 2 + 16 + 48, 8);
+    return registers_with(overlaps() ? 2 : 1);
+  }
 
-  /// A consumer thread's need: sums, partial products, column scales, and addresses.
+  /// An FP8 consumer thread's need: sums, partial products, column scales, and addresses.
   constexpr int registers_with(int partials) const {
     const int column_scales = swapped() || channels_per_scale == 1 ? cols() / 4 : 0;
     return round_up((slabs() + partials) * cols() / 2 + column_scales + 40, 8);
@@ -89,6 +101,10 @@ constexpr KernelShape fine(Family family, int tokens, int channels, int k_per_sc
   return {family, tokens, channels, 1, k_per_scale};
 }
 
+constexpr KernelShape w4a8_tile(Family family, int tokens) {
+  return {family, tokens, 128, 1, kBlockK, Format::w4a8};
+}
+
 inline constexpr std::array kKernels = {
     coarse(Family::persistent, 256, 128),   coarse(Family::persistent, 192, 128),
     coarse(Family::persistent, 128, 192),   coarse(Family::persistent, 128, 176),
@@ -101,7 +117,11 @@ inline constexpr std::array kKernels = {
     coarse(Family::split_k, 64, 128),       fine(Family::persistent, 128, 128, 128),
     fine(Family::persistent, 128, 128, 64), fine(Family::persistent, 128, 128, 32),
     fine(Family::split_k, 16, 64, 128),     fine(Family::split_k, 16, 64, 64),
-    fine(Family::split_k, 16, 64, 32),
+    fine(Family::split_k, 16, 64, 32),      w4a8_tile(Family::persistent, 256),
+    w4a8_tile(Family::persistent, 192),     w4a8_tile(Family::persistent, 128),
+    w4a8_tile(Family::split_k, 8),          w4a8_tile(Family::split_k, 16),
+    w4a8_tile(Family::split_k, 32),         w4a8_tile(Family::split_k, 64),
+    w4a8_tile(Family::split_k, 128),
 };
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

@@ -24,6 +24,11 @@ bool is_needlessly_fine(const KernelShape& shape, const Request& request) {
   return shape.channels_per_scale == 1 && blocks_hold(kSlabRows, request.block_rows, request.n);
 }
 
+bool suits(const KernelShape& shape, const Request& request) {
+  if (shape.format != request.format) return false;
+  return shape.is_w4a8() || (reads_scales(shape, request) && !is_needlessly_fine(shape, request));
+}
+
 /// The deepest ring with which `resident` blocks fit on an SM.
 int deepest_ring(const KernelShape& shape, int split, int resident, int most) {
   const int budget = kSharedBytesPerSm / resident - kReservedBytesPerBlock;
@@ -88,7 +93,7 @@ void for_each_sm90_plan(const Request& request, Visit visit) {
   };
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     const KernelShape& shape = kKernels.at(kernel);
-    if (!reads_scales(shape, request) || is_needlessly_fine(shape, request)) continue;
+    if (!suits(shape, request)) continue;
     const TileGrid grid = TileGrid::of(shape, request.m, request.n, request.k);
     if (shape.family == Family::persistent) {
       for_each_persistent(request, kernel, grid, visit_choice);
@@ -125,11 +130,10 @@ MatmulPlan remembered_sm90_plan(const Request& request) {
 }
 
 /// The only plan, if no sm90 kernel can run the problem.
-std::optional<MatmulPlan> untuned_plan(const MatmulProblem& problem, const Target& target) {
-  if (target.backend == Backend::reference) return MatmulPlan{};
-  const char* obstacle = target.backend == Backend::sm90 ? sm90_obstacle(problem) : nullptr;
-  if (target.backend == Backend::sm90 && obstacle == nullptr) return std::nullopt;
-  const Request request = Request::of(problem, target);
+std::optional<MatmulPlan> untuned_plan(const Request& request) {
+  if (request.backend == Backend::reference) return MatmulPlan{};
+  const char* obstacle = request.backend == Backend::sm90 ? request.obstacle : nullptr;
+  if (request.backend == Backend::sm90 && obstacle == nullptr) return std::nullopt;
   const std::int64_t tiles =
       std::int64_t{ceil_div(request.m, kAnyLayoutTile)} * ceil_div(request.n, kAnyLayoutTile);
   return MatmulPlan{
@@ -141,23 +145,24 @@ std::optional<MatmulPlan> untuned_plan(const MatmulProblem& problem, const Targe
 
 }  // namespace
 
-MatmulPlan best_plan(const MatmulProblem& problem, const Target& target) {
-  if (const auto plan = untuned_plan(problem, target)) return *plan;
-  return remembered_sm90_plan(Request::of(problem, target));
+MatmulPlan best_plan(const Request& request) {
+  if (const auto plan = untuned_plan(request)) return *plan;
+  return remembered_sm90_plan(request);
 }
 
-std::vector<MatmulPlan> all_plans(const MatmulProblem& problem, const Target& target) {
-  if (const auto plan = untuned_plan(problem, target)) return {*plan};
+std::vector<MatmulPlan> all_plans(const Request& request) {
+  if (const auto plan = untuned_plan(request)) return {*plan};
   std::vector<MatmulPlan> plans;
-  for_each_sm90_plan(Request::of(problem, target),
-                     [&](const MatmulPlan& plan) { plans.push_back(plan); });
+  for_each_sm90_plan(request, [&](const MatmulPlan& plan) { plans.push_back(plan); });
   return plans;
 }
 
 std::string describe(const KernelShape& shape) {
   std::ostringstream text;
-  text << (shape.swapped() ? "split_k" : "persistent") << " tile=" << shape.tokens << 'x'
-       << shape.channels << " scales=" << shape.channels_per_scale << 'x' << shape.k_per_scale;
+  text << (shape.splits() ? "split_k" : "persistent") << " tile=" << shape.tokens << 'x'
+       << shape.channels;
+  if (shape.is_w4a8()) return text.str() + " w4a8";
+  text << " scales=" << shape.channels_per_scale << 'x' << shape.k_per_scale;
   return text.str();
 }
 

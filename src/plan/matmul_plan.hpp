@@ -38,10 +38,18 @@ struct MatmulPlan {
 };
 
 /// The plan that the cost model expects to be fastest.
-MatmulPlan best_plan(const MatmulProblem& problem, const Target& target);
+MatmulPlan best_plan(const Request& request);
+
+MatmulPlan best_plan(const auto& problem, const Target& target) {
+  return best_plan(Request::of(problem, target));
+}
 
 /// Every plan that the cost model weighs, for tests and tuning. Each gives right results.
-std::vector<MatmulPlan> all_plans(const MatmulProblem& problem, const Target& target);
+std::vector<MatmulPlan> all_plans(const Request& request);
+
+std::vector<MatmulPlan> all_plans(const auto& problem, const Target& target) {
+  return all_plans(Request::of(problem, target));
+}
 
 std::string describe(const KernelShape& shape);
 std::string describe(const MatmulPlan& plan);

@@ -7,6 +7,7 @@
 #include "numeric/view.hpp"
 #include "octavo/grouped.hpp"
 #include "octavo/matrix.hpp"
+#include "octavo/w4a8.hpp"
 #include "plan/groups.hpp"
 
 namespace octavo {
@@ -36,6 +37,27 @@ struct MatmulProblem {
   OCTAVO_HOST_DEVICE bool has_bias() const { return bias.data != nullptr; }
 };
 
+/// A validated W4A8 matmul.
+struct W4A8Problem {
+  ConstInt8Rows a;
+  Int4Weight b;
+  Matrix out;
+  ConstMatrix bias;  ///< Null data where there is none.
+  int max_sms = 0;
+
+  /// Contiguous operands with no data: enough to plan with, but not to run.
+  static W4A8Problem of_shape(std::int64_t m, std::int64_t n, std::int64_t k) {
+    return {.a = {{nullptr, DType::int8, m, k}, {}},
+            .b = {.packed = {}, .scales = {}, .rows = n, .cols = k},
+            .out = {nullptr, DType::bf16, m, n},
+            .bias = {}};
+  }
+
+  OCTAVO_HOST_DEVICE int m() const { return static_cast<int>(a.codes.rows); }
+  OCTAVO_HOST_DEVICE int n() const { return static_cast<int>(b.rows); }
+  OCTAVO_HOST_DEVICE int k() const { return static_cast<int>(b.cols); }
+};
+
 /// A validated grouped matmul.
 struct GroupedProblem {
   MatmulProblem all;  ///< Every row, by the first expert.
@@ -49,8 +71,7 @@ struct GroupedProblem {
   /// One group's share of the work.
   OCTAVO_HOST_DEVICE MatmulProblem of(const plan::Group& group) const {
     MatmulProblem part = all;
-    part.a.codes = slice_rows(all.a.codes, group.first_row, group.rows);
-    part.a.scales = slice_rows(all.a.scales, group.first_row, group.rows);
+    part.a = slice_rows(all.a, group.first_row, group.rows);
     part.out = slice_rows(all.out, group.first_row, group.rows);
     if (all.k() > 0) {
       part.b.codes.data = element<std::byte>(all.b.codes, 0, 0) + group.expert * code_stride;

@@ -6,35 +6,11 @@
 #include "numeric/view.hpp"
 
 namespace octavo::plan {
+namespace {
 
-bool tma_can_read(const ConstMatrix& codes) {
-  return has_aligned_rows(codes, 16) && codes.row_stride >= codes.cols &&
-         codes.row_stride < kTmaPitchLimit;
-}
-
-Request Request::of(const MatmulProblem& problem, const Target& target) {
-  const bool capped = problem.max_sms > 0 && problem.max_sms < target.sm_count;
-  return {.m = problem.m(),
-          .n = problem.n(),
-          .k = problem.k(),
-          .block_rows = static_cast<int>(problem.b.block.rows),
-          .block_cols = static_cast<int>(problem.b.block.cols),
-          .sms = capped ? problem.max_sms : target.sm_count,
-          .capped = capped,
-          .batch_invariant = problem.batch_invariant};
-}
-
-bool blocks_hold(int span, std::int64_t block, int extent) {
-  return block >= extent || block % span == 0;
-}
-
-const char* sm90_obstacle(const MatmulProblem& problem) {
+const char* obstacle_to(const auto& problem) {
   if (problem.m() == 0 || problem.n() == 0 || problem.k() == 0) return "the product is empty";
   if (!tma_can_read(problem.a.codes)) return "the rows of a are not contiguous and 16-byte aligned";
-  if (!tma_can_read(problem.b.codes)) return "the rows of b are not contiguous and 16-byte aligned";
-  if (!blocks_hold(32, problem.b.block.cols, problem.k())) {
-    return "the block width is not a multiple of 32";
-  }
   // Tiles overhang the edges, and both their coordinates and their count must fit an int.
   constexpr int kOverhang = 1024;
   if (std::max({problem.m(), problem.n(), problem.k()}) > kMaxExtent - kOverhang ||
@@ -42,6 +18,49 @@ const char* sm90_obstacle(const MatmulProblem& problem) {
     return "the matrices are too large for 32-bit tile indices";
   }
   return nullptr;
+}
+
+/// What does not depend on the format.
+Request request_for(const auto& problem, const Target& target) {
+  const bool capped = problem.max_sms > 0 && problem.max_sms < target.sm_count;
+  return {.backend = target.backend,
+          .obstacle = obstacle_to(problem),
+          .m = problem.m(),
+          .n = problem.n(),
+          .k = problem.k(),
+          .sms = capped ? problem.max_sms : target.sm_count,
+          .capped = capped};
+}
+
+}  // namespace
+
+bool tma_can_read(const ConstMatrix& codes) {
+  return has_aligned_rows(codes, 16) && codes.row_stride >= codes.cols &&
+         codes.row_stride < kTmaPitchLimit;
+}
+
+Request Request::of(const MatmulProblem& problem, const Target& target) {
+  Request request = request_for(problem, target);
+  request.block_rows = static_cast<int>(problem.b.block.rows);
+  request.block_cols = static_cast<int>(problem.b.block.cols);
+  request.batch_invariant = problem.batch_invariant;
+  if (request.obstacle != nullptr) return request;
+  if (!tma_can_read(problem.b.codes)) {
+    request.obstacle = "the rows of b are not contiguous and 16-byte aligned";
+  } else if (!blocks_hold(32, request.block_cols, request.k)) {
+    request.obstacle = "the block width is not a multiple of 32";
+  }
+  return request;
+}
+
+Request Request::of(const W4A8Problem& problem, const Target& target) {
+  Request request = request_for(problem, target);
+  request.format = Format::w4a8;
+  return request;
+}
+
+bool blocks_hold(int span, std::int64_t block, int extent) {
+  return block >= extent || block % span == 0;
 }
 
 bool reads_scales(const KernelShape& shape, const Request& request) {

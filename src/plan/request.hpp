@@ -11,8 +11,11 @@ namespace octavo::plan {
 
 inline constexpr std::int64_t kTmaPitchLimit = std::int64_t{1} << 40;  ///< Bytes between rows.
 
-/// All that the choice among sm90 kernels depends on.
+/// All that the choice of a kernel depends on.
 struct Request {
+  Backend backend = Backend::reference;
+  const char* obstacle = nullptr;  ///< Why no sm90 kernel can run the problem, if none can.
+  Format format = Format::fp8;
   int m = 0;
   int n = 0;
   int k = 0;
@@ -23,6 +26,7 @@ struct Request {
   bool batch_invariant = false;
 
   static Request of(const MatmulProblem& problem, const Target& target);
+  static Request of(const W4A8Problem& problem, const Target& target);
   bool operator==(const Request&) const = default;
 };
 
@@ -30,9 +34,6 @@ struct Request {
 inline constexpr int kAnyLayoutTile = 64;
 
 bool tma_can_read(const ConstMatrix& codes);
-
-/// Why no sm90 kernel can run the problem, or null.
-const char* sm90_obstacle(const MatmulProblem& problem);
 
 /// Whether each aligned run of `span` indices lies within one block.
 bool blocks_hold(int span, std::int64_t block, int extent);

@@ -131,6 +131,13 @@ class SplitKSchedule {
 
   OCTAVO_HOST_DEVICE const Divisor& split() const { return split_; }
 
+  OCTAVO_HOST_DEVICE Tile first_tile(int block) const { return tile(block); }
+
+  template <class Visit>
+  OCTAVO_HOST_DEVICE void for_each_tile(int block, int /*blocks*/, Visit visit) const {
+    visit(tile(block));
+  }
+
   OCTAVO_HOST_DEVICE Tile tile(int block) const {
     const int cluster = split_.quotient(block);
     const int rank = split_.remainder(block);

@@ -23,11 +23,13 @@ inline constexpr int kFragmentBytes = kWarpRows * kFragmentCols * 4;
 inline constexpr int kTileQueueBytes = 912;  ///< For a grouped kernel.
 
 constexpr int stage_bytes(const KernelShape& shape) {
-  return (shape.tokens + shape.channels) * kBlockK;
+  return (shape.tokens + (shape.is_w4a8() ? shape.channels / 2 : shape.channels)) * kBlockK;
 }
 
-/// A slot holds one step's token scales, then its channel scales, padded for 16-byte loads.
+/// A slot holds one step's token scales, then its channel scales, padded for 16-byte loads. For
+/// W4A8 it holds a byte of scale for each channel, then a byte of zero.
 constexpr int scale_slot_floats(const KernelShape& shape) {
+  if (shape.is_w4a8()) return 2 * shape.channels / 4;
   return shape.tokens + round_up(shape.channels / shape.channels_per_scale, 4);
 }
 
@@ -39,7 +41,12 @@ constexpr int panel_cols(const KernelShape& shape) {
 }
 
 constexpr bool swizzles_panels(const KernelShape& shape) { return shape.cols() % 32 == 0; }
-constexpr int panel_bytes(const KernelShape& shape) { return kWarpRows * panel_cols(shape) * 2; }
+
+/// A W4A8 panel first holds two floats for each token, and three for each of its warp's channels.
+constexpr int panel_bytes(const KernelShape& shape) {
+  if (shape.is_w4a8()) return round_up((2 * shape.tokens + 3 * kWarpRows) * 4, kFragmentBytes);
+  return kWarpRows * panel_cols(shape) * 2;
+}
 
 constexpr int fragment_count(const KernelShape& shape) {
   return shape.rows() / kWarpRows * (shape.cols() / kFragmentCols);
@@ -49,8 +56,8 @@ constexpr int fragment_count(const KernelShape& shape) {
 struct SharedLayout {
   int stages = 0;
   int scale_slots = 0;
-  int panels = 0;           ///< Output panels for each consumer warp (persistent kernels).
-  int epilogue_offset = 0;  ///< The panels, or the split-K inbox.
+  int panels = 0;           ///< Output panels for each consumer warp (not FP8 split-K).
+  int epilogue_offset = 0;  ///< The panels, then the split-K inbox.
   int scales_offset = 0;
   int barriers_offset = 0;  ///< Full and empty for each stage, then the inbox's, and padding.
   int queue_offset = 0;     ///< A grouped kernel's tiles, and what goes with them.
@@ -69,7 +76,14 @@ constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int s
   const int barrier_bytes = (2 * stages + 2) * 8;
 
   int epilogue_bytes = 0;
-  if (shape.family == Family::persistent) {
+  if (shape.is_w4a8()) {
+    // Each warp's sums go to one block of the cluster, which has a place for every other's.
+    const int owned_warps = ceil_div(shape.consumer_warps(), split);
+    const int warp_bytes = shape.tokens / kFragmentCols * kFragmentBytes;
+    layout.panels = 1;
+    epilogue_bytes =
+        shape.consumer_warps() * panel_bytes(shape) + owned_warps * (split - 1) * warp_bytes;
+  } else if (shape.family == Family::persistent) {
     const int spare =
         kMaxSharedBytes - layout.epilogue_offset - scale_bytes - barrier_bytes - queue_bytes;
     const int bytes_per_panel = shape.consumer_warps() * panel_bytes(shape);

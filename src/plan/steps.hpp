@@ -5,26 +5,45 @@
 
 #include "numeric/host_device.hpp"
 #include "numeric/view.hpp"
+#include "octavo/int8.hpp"
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
 
 namespace octavo {
 
-struct SiluMulStep {
+/// The values `silu(gate) * up`.
+struct Gating {
   ConstMatrix gate_up;
+  float limit = 0;  ///< 0 for none.
+};
+
+/// The values of RMSNorm.
+struct Norming {
+  ConstMatrix x;
+  Matrix residual;  ///< Null data where there is none.
+  ConstMatrix weight;
+  float epsilon = 0;
+};
+
+struct SiluMulStep {
+  Gating source;
   Quantized out;
-  float limit = 0;     ///< 0 for none.
   ConstMatrix counts;  ///< Null data where every row is wanted.
   QuantizeOptions options;
 };
 
 struct RmsNormStep {
-  ConstMatrix x;
-  Matrix residual;  ///< Null data where there is none.
-  ConstMatrix weight;
+  Norming source;
   Quantized out;
-  float epsilon = 0;
   QuantizeOptions options;
+};
+
+/// `Source` is a plain matrix, or one of the above.
+template <class Source>
+struct Int8Step {
+  Source source;
+  Int8Rows out;
+  float floor = 0;
 };
 
 /// Gives each choice of a local expert a row, sorted by expert, and quantises its token into it.

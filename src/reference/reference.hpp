@@ -11,9 +11,13 @@ namespace octavo::reference {
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options);
 void dequantize(const ConstQuantized& x, const Matrix& out);
 void matmul(const MatmulProblem& problem);
+void matmul(const W4A8Problem& problem);
 
 void run(const SiluMulStep& step);
 void run(const RmsNormStep& step);
+void run(const Int8Step<ConstMatrix>& step);
+void run(const Int8Step<Gating>& step);
+void run(const Int8Step<Norming>& step);
 void run(const DispatchStep& step);
 void run(const CombineStep& step);
 

@@ -125,7 +125,7 @@ TEST(Workspace, StaysWithin32MegabytesForAnyHeight) {
   const float value = 0;
   for (const std::int64_t k : {std::int64_t{1}, std::int64_t{7168}, std::int64_t{1} << 20}) {
     for (const std::int64_t m : {std::int64_t{0}, std::int64_t{4400}, kMaxExtent}) {
-      EXPECT_LE(linear_workspace_bytes({&value, DType::fp32, m, k}, {}), 32'000'000U);
+      EXPECT_LE(linear_workspace_bytes({&value, DType::fp32, m, k}, ConstQuantized{}), 32'000'000U);
     }
   }
 }

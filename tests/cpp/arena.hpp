@@ -12,6 +12,7 @@
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
 #include "octavo/octavo.hpp"
+#include "reference/element.hpp"
 
 #ifdef OCTAVO_TEST_CUDA
 #include <cuda_runtime_api.h>
@@ -57,6 +58,17 @@ class Arena : public testing::TestWithParam<DeviceKind> {
 
   Matrix matrix(DType dtype, std::int64_t rows, std::int64_t cols) {
     return {take(rows * cols * size_of(dtype)).data(), dtype, rows, cols};
+  }
+
+  /// A matrix whose every element is `value(row)`.
+  Matrix filled(DType dtype, std::int64_t rows, std::int64_t cols, auto value) {
+    const Matrix result = matrix(dtype, rows, cols);
+    for (int row = 0; row < rows; ++row) {
+      for (int col = 0; col < cols; ++col) {
+        reference::store(result, row, col, static_cast<float>(value(row)));
+      }
+    }
+    return result;
   }
 
   Quantized quantized(std::int64_t rows, std::int64_t cols, const Block& block) {

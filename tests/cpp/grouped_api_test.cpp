@@ -18,17 +18,6 @@ using reference::load;
 
 class GroupedApi : public Arena {
  protected:
-  /// Matrices whose every element is `value(row)`.
-  Matrix filled(DType dtype, std::int64_t rows, std::int64_t cols, auto value) {
-    const Matrix result = matrix(dtype, rows, cols);
-    for (int row = 0; row < rows; ++row) {
-      for (int col = 0; col < cols; ++col) {
-        reference::store(result, row, col, static_cast<float>(value(row)));
-      }
-    }
-    return result;
-  }
-
   Quantized quantized_rows(std::int64_t rows, std::int64_t cols, const Block& block, auto value) {
     return {filled(DType::fp8, rows, cols, value),
             filled(DType::fp32, rows / block.rows, cols / block.cols, [](int) { return 1; }),

@@ -18,7 +18,8 @@ namespace {
 constexpr std::array<Block, 6> kBlocks = {
     {{128, 128}, {1, 128}, {64, 64}, {32, 32}, {32, 128}, {256, 512}}};
 
-/// Calls `visit(problem, target)` on a seeded sample of problems that sm90 can run.
+/// Calls `visit(request, max_sms)` on a seeded sample of problems that sm90 can run, in each
+/// format.
 template <class Visit>
 void for_each_problem(Visit visit) {
   std::mt19937 random(3);
@@ -31,7 +32,11 @@ void for_each_problem(Visit visit) {
     problem.batch_invariant = random() % 4 == 0;
     problem.max_sms = random() % 3 == 0 ? up_to(7) : 0;
     SCOPED_TRACE(testing::Message() << problem.m() << " x " << problem.n() << " x " << problem.k());
-    visit(problem, Target{Backend::sm90, trial % 2 == 0 ? 132 : 1 + up_to(7)});
+    const Target target{Backend::sm90, trial % 2 == 0 ? 132 : 1 + up_to(7)};
+    visit(Request::of(problem, target), problem.max_sms);
+    W4A8Problem w4a8 = W4A8Problem::of_shape(problem.m(), problem.n(), problem.k());
+    w4a8.max_sms = problem.max_sms;
+    visit(Request::of(w4a8, target), problem.max_sms);
   }
 }
 
@@ -86,12 +91,12 @@ void check_clusters(const Choice& choice, const std::vector<Tiles>& blocks) {
 }
 
 TEST(Schedule, VisitsEachTileAndEachBlockOfKOnce) {
-  for_each_problem([](const MatmulProblem& problem, const Target& target) {
-    for (const MatmulPlan& plan : all_plans(problem, target)) {
+  for_each_problem([](const Request& request, int /*max_sms*/) {
+    for (const MatmulPlan& plan : all_plans(request)) {
       SCOPED_TRACE(describe(plan));
-      const auto grid = TileGrid::of(plan.choice.shape(), problem.m(), problem.n(), problem.k());
+      const auto grid = TileGrid::of(plan.choice.shape(), request.m, request.n, request.k);
       const std::vector<Tiles> blocks = tiles_of_each_block(grid, plan);
-      check_coverage(grid, problem.n(), blocks);
+      check_coverage(grid, request.n, blocks);
       check_clusters(plan.choice, blocks);
     }
   });
@@ -99,9 +104,8 @@ TEST(Schedule, VisitsEachTileAndEachBlockOfKOnce) {
 
 TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
   std::set<int> kernels;
-  for_each_problem([&](const MatmulProblem& problem, const Target& target) {
-    const Request request = Request::of(problem, target);
-    const std::vector<MatmulPlan> plans = all_plans(problem, target);
+  for_each_problem([&](const Request& request, int max_sms) {
+    const std::vector<MatmulPlan> plans = all_plans(request);
     ASSERT_FALSE(plans.empty());
     for (const MatmulPlan& plan : plans) {
       SCOPED_TRACE(describe(plan));
@@ -113,8 +117,8 @@ TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
       EXPECT_EQ(layout.epilogue_offset % 1024, 0);
       EXPECT_EQ(layout.scales_offset % 16, 0);
       EXPECT_EQ(layout.barriers_offset % 8, 0);
-      EXPECT_TRUE(!request.capped || (plan.blocks <= problem.max_sms && !plan.overlaps));
-      EXPECT_TRUE(!problem.batch_invariant || plan.choice.split == 1);
+      EXPECT_TRUE(!request.capped || (plan.blocks <= max_sms && !plan.overlaps));
+      EXPECT_TRUE(!request.batch_invariant || plan.choice.split == 1);
       EXPECT_EQ(plan.choice.shape().k_per_scale, plans.front().choice.shape().k_per_scale);
       EXPECT_TRUE(std::isnormal(predict_microseconds(request, plan)));
     }
@@ -123,13 +127,11 @@ TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
 }
 
 TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {
-  for_each_problem([](const MatmulProblem& problem, const Target& target) {
-    const auto cost = [&](const MatmulPlan& plan) {
-      return predict_microseconds(Request::of(problem, target), plan);
-    };
-    const std::string cheapest = describe(std::ranges::min(all_plans(problem, target), {}, cost));
-    EXPECT_EQ(describe(best_plan(problem, target)), cheapest);
-    EXPECT_EQ(describe(best_plan(problem, target)), cheapest);
+  for_each_problem([](const Request& request, int /*max_sms*/) {
+    const auto cost = [&](const MatmulPlan& plan) { return predict_microseconds(request, plan); };
+    const std::string cheapest = describe(std::ranges::min(all_plans(request), {}, cost));
+    EXPECT_EQ(describe(best_plan(request)), cheapest);
+    EXPECT_EQ(describe(best_plan(request)), cheapest);
   });
 }
 

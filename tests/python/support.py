@@ -50,6 +50,11 @@ def values(x):
     return x.codes.double() * spread(x.scales.double(), x.block, x.shape)
 
 
+def normalised(x, weight, epsilon=1e-6):
+    x = x.double()
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight.double()
+
+
 def product(a, b, bias=None):
     result = values(a) @ values(b).T
     return result if bias is None else result + bias.double()

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import octavo
 from octavo._bench import contenders
-from octavo._bench.cases import SETS, DenseCase, GroupedCase, MoeCase, load_cases
+from octavo._bench.cases import SETS, DenseCase, GroupedCase, MoeCase, W4A8Case, load_cases
 from octavo._bench.measure import measure
 from octavo._bench.report import summary
 from octavo._bench.result import Result
@@ -35,8 +35,9 @@ def test_info_shows_a_plan(capsys):
 
 def test_demo_shows_the_error(capsys):
     assert main(["demo", "--tokens", "2"]) == 0
-    [error] = errors_in(capsys.readouterr().out)
-    assert 3 < error < 4.5
+    fp8, w4a8 = errors_in(capsys.readouterr().out)
+    assert 3 < fp8 < 4.5
+    assert 9 < w4a8 < 11
 
 
 def test_demo_runs_a_checkpoints_matrices(tmp_path, capsys):
@@ -49,7 +50,8 @@ def test_demo_runs_a_checkpoints_matrices(tmp_path, capsys):
     assert main(["demo", "--weights", str(tmp_path / "model.safetensors")]) == 0
     text = capsys.readouterr().out
     assert "16 x 200 x 128" in text
-    assert [2 < error < 5 for error in errors_in(text)] == [True, True]
+    assert [2 < error < 5 for error in errors_in(text)[::2]] == [True, True]
+    assert [5 < error < 12 for error in errors_in(text)[1::2]] == [True, True]
 
 
 def test_demo_names_the_file_it_cannot_use(tmp_path, capsys):
@@ -108,10 +110,11 @@ def test_bench_limits_leave_out_idle_experts():
     ("case", "function"),
     [
         (GroupedCase("", (3, 0, 5), 128, 256), "grouped_matmul"),
+        (W4A8Case("", 3, 64, 256), "matmul"),
         (MoeCase("", "", 3, 256, 128, 9), "moe"),
     ],
 )
-def test_bench_checks_experts_before_it_times_them(device, case, function, monkeypatch):
+def test_bench_checks_each_kind_of_case_before_it_times_it(device, case, function, monkeypatch):
     assert measure(case, [], torch.device(device), use_recorded=False).octavo_us > 0
     right = getattr(octavo, function)
     monkeypatch.setattr(octavo, function, lambda *args, **named: right(*args, **named) * 1.1)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from experts import Grouped
+from four_bit import Product
 from octavo import compat
 from support import FLOATS, assert_exact, assert_same_bits, expected_quantization, operands
 
@@ -103,3 +104,32 @@ def test_sglangs_grouped_matmul_names_what_disagrees():
     }.items():
         with pytest.raises(ValueError, match=complaint):
             compat.es_fp8_blockwise_scaled_grouped_mm(**good | change)
+
+
+def _qserve_arguments(case):
+    return {
+        "in_feats": case.a.codes,
+        "kernel": case.b.packed,
+        "zeros": case.b.group_zeros,
+        "scales_i8": case.b.group_scales,
+        "wscales": case.b.scales,
+        "ascales": case.a.scales,
+    }
+
+
+@pytest.mark.parametrize("n", [32, 96])
+def test_qserves_matmul(device, n):
+    case = Product(17, n, 256, device)
+    want, arguments = case.expected(torch.float16), _qserve_arguments(case)
+    assert_same_bits(compat.qserve_w4a8_per_group_gemm(*arguments.values()), want)
+    arguments |= {name: arguments[name][:, None] for name in ("wscales", "ascales")}
+    out = torch.empty_like(want)
+    assert compat.qserve_w4a8_per_group_gemm(**arguments, out_feats=out) is out
+    assert_same_bits(out, want)
+
+
+@pytest.mark.parametrize("name", ["in_feats", "kernel", "zeros", "scales_i8", "wscales", "ascales"])
+def test_qserves_matmul_names_a_bad_shape(name):
+    arguments = _qserve_arguments(Product(3, 64, 256, "cpu"))
+    with pytest.raises(ValueError, match=f"^{name}: expected"):
+        compat.qserve_w4a8_per_group_gemm(**arguments | {name: arguments[name][..., 1:]})

@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 
 import octavo
 from experts import gated
-from support import FLOATS, assert_same_bits, embed, expected_quantization, spread, values
+from support import (
+    FLOATS,
+    assert_same_bits,
+    embed,
+    expected_quantization,
+    normalised,
+    spread,
+    values,
+)
 
 BLOCKS = st.sampled_from([128, 128, 32, 96, 256, 1024, 7, None])
 WIDTHS = st.integers(1, 300) | st.sampled_from([128, 768, 1368, 7168, 9000])
@@ -19,11 +27,6 @@ def assert_quantizes(got, want, *, ue8m0=False):
     torch.testing.assert_close(got.scales, exact.scales, rtol=2e-6, atol=0)
     noise = 1e-5 * want.abs() + 1e-9 * spread(got.scales, got.block, got.shape)
     assert ((values(got) - want).abs() <= (values(exact) - want).abs() + noise).all()
-
-
-def normalised(x, weight, epsilon=1e-6):
-    x = x.double()
-    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight.double()
 
 
 @given(

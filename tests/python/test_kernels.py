@@ -5,6 +5,7 @@ import torch
 
 import octavo
 from experts import LAYOUTS, Grouped, Layer
+from four_bit import Product
 from octavo._plans import all_plans
 from support import (
     FLOATS,
@@ -114,3 +115,51 @@ def test_fused_quantizers(width, block, dtype):
 def test_moe(tokens, hidden):
     layer = Layer(tokens, "cuda", hidden=hidden, choices=9)
     layer.assert_close(layer.run(first_expert=1, max_sms=4), first_expert=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "per_channel", "max_sms"),
+    [
+        (1, 64, 128, torch.float16, False, 0),  # Buffers that end at once.
+        (
+            5,
+            72,
+            2320,
+            torch.bfloat16,
+            False,
+            0,
+        ),  # Every split, laps of the ring, and a short end of K.
+        (70, 131, 256, torch.float32, True, 0),
+        (264, 392, 656, torch.float16, False, 2),  # Many tiles a block, and odd tiles in pairs.
+        (70, 67, 301, torch.float16, True, 3),  # Rows that TMA cannot read.
+    ],
+)
+def test_every_w4a8_plan_is_exact(m, n, k, dtype, per_channel, max_sms):
+    case = Product(m, n, k, "cuda", per_channel=per_channel, bias=True)
+    want = case.expected(dtype).cpu()
+    blank = torch.full_like(want, torch.nan)
+    for plan in all_plans(case.a, case.b, max_sms=max_sms):
+        got = plan.run(case.a, case.b, blank.cuda(), case.bias)
+        assert torch.equal(got.cpu(), want), plan.description
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [400, 8208, 301])
+def test_int8_quantizers(width, dtype):
+    x = torch.randn(2, 2 * width).to(dtype)
+
+    def steps(device):
+        gate_up = x.to(device)
+        gate, up = gate_up.chunk(2, 1)
+        return [
+            octavo.quantize_int8(gate, sums=True),
+            octavo.silu_mul_quantize_int8(gate_up, sums=True),
+            octavo.rms_norm_quantize_int8(gate, up[0], residual=up.clone(), sums=True),
+        ]
+
+    for got, want in zip(steps("cuda"), steps("cpu"), strict=True):
+        assert all(
+            map(torch.equal, (part.cpu() for part in vars(got).values()), vars(want).values())
+        )

@@ -7,6 +7,7 @@ import torch
 
 import octavo
 from experts import Grouped, stack
+from four_bit import Product
 from support import FP8, assert_exact, assert_same_bits, expected_quantization, operands, rows_of
 
 pytestmark = pytest.mark.large
@@ -86,6 +87,15 @@ def test_fused_quantizers_reach_the_last_rows():
     x[-200:].normal_()
     for step in (octavo.silu_mul_quantize, lambda rows: octavo.rms_norm_quantize(rows, rows[-1])):
         assert_same_bits(rows_of(step(x), slice(-300, None)), step(x[-300:].cpu()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [128, 24])
+def test_a_w4a8_output_of_more_than_two_billion_values(k):
+    case = Product(65600, 32776, k, "cuda")
+    out = octavo.matmul(case.a, case.b)
+    case.a = octavo.Int8Rows(case.a.codes[-200:], case.a.scales[-200:])
+    assert_same_bits(out[-200:], case.expected(out.dtype))
 
 
 def test_extents_of_two_billion_are_refused_at_once(device):

@@ -11,6 +11,8 @@ import torch
 import octavo
 from experts import Layer
 from octavo._fakes import FAKES
+from octavo._int4.weight import unpack_weight
+from octavo._int8 import unpack_rows
 from octavo._quantize import unpack
 from support import assert_exact, assert_same_bits, normals, operands
 
@@ -39,7 +41,19 @@ def test_opcheck(device, name, monkeypatch):
     grouped = (*unpack("a", a), *experts[:4])
     groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
     layout = (128, 1e-4, False, True)
+    int8 = (1e-4, True, torch.float16)
+    rows = unpack_rows("a", octavo.quantize_int8(x, sums=True))
+    grouped_int4, plain_int4 = (
+        unpack_weight(octavo.quantize_int4(octavo.dequantize(b), size)) for size in (128, None)
+    )
     arguments = {
+        "quantize_int8": (x, 1e-4, False, None),
+        "silu_mul_quantize_int8": (x, 7.0, *int8),
+        "rms_norm_quantize_int8": (x, x[0].clone(), x.clone(), 1e-6, *int8),
+        "w4a8_matmul": (*rows, *grouped_int4, torch.float16, bias),
+        "w4a8_matmul_out": (*rows, *plain_int4, out),
+        "w4a8_linear": (x, *plain_int4, None, bias, True, 4),
+        "w4a8_linear_out": (x, *grouped_int4, out, bias),
         "grouped_matmul": (*grouped, None, *groups),
         "grouped_matmul_out": (*grouped, torch.zeros_like(x), *groups),
         "moe": (layer.x, layer.ids, layer.weights, *experts, 7.0),
@@ -97,6 +111,43 @@ def test_a_block_of_experts_compiles_once_with_m_dynamic(device):
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             results = compiled(layer.x, torch.ones_like(layer.x), *rest)
         for got, want in zip(results, block(layer.x, torch.ones_like(layer.x), *rest), strict=True):
+            assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("group_size", [128, None])
+def test_a_w4a8_block_compiles_once_with_m_dynamic(device, group_size):
+    up, down = (
+        octavo.quantize_int4(torch.randn(n, k, device=device), group_size)
+        for n, k in [(200, 130), (130, 100)]
+    )
+    gains, qserve = (
+        torch.randn(130, device=device),
+        octavo.quantize_int4(torch.randn(32, 128, device=device)),
+    )
+
+    def block(x):
+        hidden = octavo.matmul(octavo.rms_norm_quantize_int8(x, gains, sums=True), up)
+        a = octavo.quantize_int8(x[:, :128])
+        return (
+            octavo.matmul(octavo.silu_mul_quantize_int8(hidden, sums=True), down),
+            octavo.linear(x, up),
+            octavo.compat.qserve_w4a8_per_group_gemm(
+                a.codes,
+                qserve.packed,
+                qserve.group_zeros,
+                qserve.group_scales,
+                qserve.scales,
+                a.scales,
+            ),
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    for turn, m in enumerate([7, 18, 131]):
+        x = torch.randn(m, 130, device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            results = compiled(x)
+        for got, want in zip(results, block(x), strict=True):
             assert_same_bits(got, want)
 
 

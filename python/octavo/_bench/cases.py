@@ -1,4 +1,4 @@
-"""The benchmark's shapes, from DeepSeek-V3 and Qwen3-30B-A3B, and the physical limit of each."""
+"""The benchmark's shapes, from published models, and the physical limit of each."""
 
 import csv
 import math
@@ -24,6 +24,9 @@ SETS = (
     "grouped_decode",
     "grouped_prefill",
     "moe",
+    "w4a8_decode",
+    "w4a8_mid",
+    "w4a8_prefill",
 )
 
 
@@ -70,6 +73,24 @@ class DenseCase(Case):
         m, n, k, block = self.m, self.n, self.k, self.block
         codes = _quantized_bytes(m, k, (1, block)) + _quantized_bytes(n, k, (block, block))
         return codes + 2 * m * (n or k), 2 * m * n * k
+
+
+@dataclass(frozen=True)
+class W4A8Case(Case):
+    """Per-group weights, with fp16 scales and output."""
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def work(self) -> tuple[float, float]:
+        m, n, k = self.m, self.n, self.k
+        return m * k + n * k * (1 / 2 + 2 / 128) + 2 * (m * n + m + n), 2 * m * n * k
 
 
 @dataclass(frozen=True)
@@ -137,6 +158,10 @@ def load_cases() -> list[Case]:
     models = {"Qwen3-30B-A3B": (2048, 768, 128), "DeepSeek-V3 / 8": (7168, 256, 256)}
     for model, sizes in models.items():
         cases += [MoeCase("moe", model, tokens, *sizes) for tokens in (1, 16, 128, 4096)]
+    for row in _read("w4a8_cases.csv"):
+        name = row.pop("set")
+        m, n, k = (int(row.pop(key)) for key in ("m", "n", "k"))
+        cases.append(W4A8Case(name, m, n, k, recorded_us=_times(row)))
     return cases
 
 

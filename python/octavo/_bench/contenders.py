@@ -21,8 +21,9 @@ Product = Callable[[], Tensor]
 Matmul = Callable[[QuantizedTensor, QuantizedTensor], Product]
 
 MODULES = {"cublaslt": "torch", "deepgemm": "deep_gemm", "flaggems": "flag_gems"}
-# Another job, with one scale a matrix. It shows how fast the card runs at the moment.
+# These do another job, and are no peers. They show how fast the card runs at the moment.
 ANCHOR = "cublaslt_per_tensor"
+BF16 = "cublas_bf16"
 
 
 def installed_peers() -> list[str]:

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 import octavo
-from octavo._bench import contenders, dense, grouped, layer
-from octavo._bench.cases import Case, DenseCase, GroupedCase, MoeCase
+from octavo._bench import contenders, dense, grouped, layer, w4a8
+from octavo._bench.cases import Case, DenseCase, GroupedCase, MoeCase, W4A8Case
 from octavo._bench.operands import random_quantized
 from octavo._bench.result import Result
 from octavo._bench.timing import Call, host_microseconds, race
@@ -16,20 +16,24 @@ from octavo._bench.timing import Call, host_microseconds, race
 def measure(case: Case, peers: Sequence[str], device: torch.device, use_recorded: bool) -> Result:
     result = Result(case)
     recorded = dict(case.recorded_us) if use_recorded else {}
-    anchor_then = recorded.pop(contenders.ANCHOR, None)
+    context = (contenders.ANCHOR, contenders.BF16)
+    anchors = {name: recorded.pop(name) for name in context if name in recorded}
     match case:
         case DenseCase(n=0):
             entries = dense.quantize_entries(case, result, peers, device)
         case DenseCase():
-            entries = dense.matmul_entries(case, result, peers, device, anchor_then is not None)
+            entries = dense.matmul_entries(case, result, peers, device, bool(anchors))
         case GroupedCase():
             entries = grouped.entries(case, result, peers, device)
+        case W4A8Case():
+            entries = w4a8.entries(case, result, device)
         case MoeCase():
             entries = layer.entries(case, result, device)
 
     times = race(entries, device)
     result.octavo_us = times.pop("octavo")
-    drift = times.pop(contenders.ANCHOR) / anchor_then if anchor_then else 1
+    result.context_us = {name: times.pop(name) for name in context if name in times}
+    drift = next((result.context_us[name] / then for name, then in anchors.items()), 1)
     result.recorded_us = {peer: time * drift for peer, time in recorded.items()}
     for name, time in sorted(times.items(), key=lambda entry: entry[1]):
         result.live_us.setdefault(contenders.peer_of(name), time)

@@ -1,12 +1,18 @@
 """Random operands. Large matmuls are limited by power, so zeros would flatter them."""
 
+import copy
 import math
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+import octavo
+from octavo import Int4Weight, Int8Rows
 from octavo._bench.timing import rotation_length
 from octavo._quantize import QuantizedTensor
+
+Weight = TypeVar("Weight", bound=QuantizedTensor | Int4Weight | Tensor)
 
 
 def random_quantized(
@@ -25,6 +31,12 @@ def random_experts(experts: int, n: int, k: int, device: torch.device) -> Quanti
     return QuantizedTensor(codes, scales, tall.block)
 
 
+def random_w4a8(m: int, n: int, k: int, device: torch.device) -> tuple[Int8Rows, Int4Weight]:
+    """Normal values, quantised as a model's would be."""
+    a = octavo.quantize_int8(torch.randn(m, k, device=device), scale_dtype=torch.float16)
+    return a, octavo.quantize_int4(torch.randn(n, k, device=device) * 0.02, search=False)
+
+
 def values(x: QuantizedTensor, expert: int | None = None) -> Tensor:
     """In fp32, and without Octavo's help."""
     codes, scales = (x.codes, x.scales) if expert is None else (x.codes[expert], x.scales[expert])
@@ -39,10 +51,9 @@ def column_major(scales: Tensor, padding: int) -> Tensor:
     return padded.contiguous().mT[..., :rows, :]
 
 
-def rotation(weight: QuantizedTensor) -> list[QuantizedTensor]:
+def rotation(weight: Weight) -> list[Weight]:
     """Enough copies of the weight that each has left the GPU's cache before its next use."""
-    copies = rotation_length(weight.codes.numel()) if weight.codes.is_cuda else 1
-    return [
-        QuantizedTensor(weight.codes.clone(), weight.scales.clone(), weight.block)
-        for _ in range(copies)
-    ]
+    parts = [weight] if isinstance(weight, Tensor) else vars(weight).values()
+    size = sum(part.nbytes for part in parts if isinstance(part, Tensor))
+    copies = rotation_length(size) if weight.device.type == "cuda" else 1
+    return [copy.deepcopy(weight) for _ in range(copies)]

@@ -8,7 +8,15 @@ from matplotlib.figure import Figure
 from octavo._bench.report import by_set
 from octavo._bench.result import Result
 
-PEER_MARKERS = {"deepgemm": "D", "cublaslt": "s", "flaggems": "^", "sglang": "v", "torch_bf16": "o"}
+PEER_MARKERS = {
+    "deepgemm": "D",
+    "cublaslt": "s",
+    "flaggems": "^",
+    "sglang": "v",
+    "torch_bf16": "o",
+    "qserve": "P",
+    "cutlass": "X",
+}
 
 
 def plot(results: Sequence[Result], device_name: str, path: Path) -> None:

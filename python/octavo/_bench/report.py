@@ -37,6 +37,7 @@ def as_record(results: Sequence[Result]) -> dict[str, object]:
                 "octavo_us": result.octavo_us,
                 "live_us": result.live_us,
                 "recorded_us": result.recorded_us,
+                "context_us": result.context_us,
                 "speedup": result.speedup,
                 "failures": result.failures,
             }
@@ -48,12 +49,17 @@ def as_record(results: Sequence[Result]) -> dict[str, object]:
 def show(results: Sequence[Result], host_times: Mapping[str, float], console: Console) -> None:
     for name, members in by_set(results).items():
         table = Table(name, box=None)
-        for column in ("Octavo µs", "over H100 limit", "best peer", "peer µs", "speed-up"):
+        columns = ["Octavo µs", "over H100 limit", "best peer", "peer µs", "speed-up"]
+        for column in columns + [f"{context} µs" for context in members[0].context_us]:
             table.add_column(column, justify="right")
         for result in members:
             over_limit = result.octavo_us / result.case.limit_us
             table.add_row(
-                result.case.label, f"{result.octavo_us:.2f}", f"{over_limit:.2f}", *_peer(result)
+                result.case.label,
+                f"{result.octavo_us:.2f}",
+                f"{over_limit:.2f}",
+                *_peer(result),
+                *(f"{time:.2f}" for time in result.context_us.values()),
             )
         console.print(table)
         figures = summary(members)

@@ -25,6 +25,7 @@ class Result:
     live_us: dict[str, float] = field(default_factory=dict)
     recorded_us: dict[str, float] = field(default_factory=dict)
     """From another run. Where the case has an anchor, scaled by its time now over its time then."""
+    context_us: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     @property

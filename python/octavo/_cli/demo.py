@@ -1,7 +1,7 @@
 """Quantise and multiply a layer, and show its error and speed."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +13,17 @@ from torch import Tensor
 from torch.nn.functional import linear as torch_linear
 
 import octavo
+from octavo import Int4Weight, QuantizedTensor
 from octavo._bench.operands import rotation
-from octavo._bench.timing import race, rotation_length
+from octavo._bench.timing import race
 from octavo._cli import common
 
 HIDDEN_SIZE = 4096  # Llama-3-8B's.
 FLOAT_TYPES = ("BF16", "F16", "F32")
+FORMATS: dict[str, Callable[[Tensor], QuantizedTensor | Int4Weight]] = {
+    "fp8": partial(octavo.quantize, block=(128, 128)),
+    "w4a8": octavo.quantize_int4,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--tokens", type=common.positive, nargs="+", metavar="M", help="rows of activations"
+    )
+    parser.add_argument(
+        "--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="default: both"
     )
 
 
@@ -45,19 +53,23 @@ def run(args: argparse.Namespace) -> None:
     many = device.type == "cuda" and not args.weights
     token_counts = args.tokens or ([1, 16, 256, 4096] if many else [16])
 
-    table = Table("weights", box=None, title=common.describe(device), title_justify="left")
-    for column in ("M x N x K", "error", "FP8 µs", "bf16 µs", "speed-up"):
+    table = Table(
+        "weights", "format", box=None, title=common.describe(device), title_justify="left"
+    )
+    for column in ("M x N x K", "error", "Octavo µs", "bf16 µs", "speed-up"):
         table.add_column(column, justify="right", no_wrap=True)
     table.add_column("kernel")
     output = common.console()
     for name in track(names, "Multiplying", transient=True, disable=not output.is_terminal):
         weight = next(matrices).to(device)
-        for tokens in token_counts:
-            table.add_row(name, *_measure(weight, tokens))
+        for form in args.formats:
+            quantized = FORMATS[form](weight)
+            for tokens in token_counts:
+                table.add_row(name, form, *_measure(weight, quantized, tokens))
     output.print(table)
     output.print(
         "error: the norm of the difference from the unquantised product, over that product's "
-        "norm.\nFP8: octavo.linear, which also quantises the activations. bf16: PyTorch."
+        "norm.\nOctavo: octavo.linear, which also quantises the activations. bf16: PyTorch."
     )
     if device.type == "cpu":
         output.print("The CPU runs the scalar reference, which is written for clarity, not speed.")
@@ -90,28 +102,26 @@ def _read_matrices(path: Path, names: list[str]) -> Iterator[Tensor]:
             yield file.get_tensor(name)
 
 
-def _measure(weight: Tensor, tokens: int) -> list[str]:
+def _measure(weight: Tensor, quantized: QuantizedTensor | Int4Weight, tokens: int) -> list[str]:
     n, k = weight.shape
     x = torch.randn(tokens, k, dtype=torch.bfloat16, device=weight.device)
-    quantized = octavo.quantize(weight, block=(128, 128))
     exact = torch_linear(x.float(), weight.float())
     difference = (octavo.linear(x, quantized).float() - exact).norm()
     error = difference / exact.norm().clamp_min(torch.finfo(torch.float32).tiny)
 
-    copies = rotation_length(2 * n * k) if weight.is_cuda else 1
-    unquantized = [weight.to(torch.bfloat16, copy=True) for _ in range(copies)]
+    unquantized = rotation(weight.bfloat16())
     torch_linear(x, unquantized[0])  # cuBLAS cannot start up during graph capture.
     contenders = {
-        "fp8": [partial(octavo.linear, x, each) for each in rotation(quantized)],
+        "octavo": [partial(octavo.linear, x, each) for each in rotation(quantized)],
         "bf16": [partial(torch_linear, x, each) for each in unquantized],
     }
     times = race(contenders, weight.device, rounds=5 if weight.is_cuda else 1)
-    plan = octavo.explain_matmul(octavo.quantize(x), quantized)
+    a = octavo.quantize_int8(x) if isinstance(quantized, Int4Weight) else octavo.quantize(x)
     return [
         f"{tokens} x {n} x {k}",
         f"{error:.2%}",
-        f"{times['fp8']:,.1f}",
+        f"{times['octavo']:,.1f}",
         f"{times['bf16']:,.1f}",
-        f"{times['bf16'] / times['fp8']:.2f}",
-        " ".join(plan.split()[:3]),
+        f"{times['bf16'] / times['octavo']:.2f}",
+        " ".join(octavo.explain_matmul(a, quantized).split()[:3]),
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from octavo._arguments import check_choice
+from octavo._arguments import FLOATS, check_choice
 from octavo._matmul import matmul
 from octavo._quantize import QuantizedTensor, quantize
 
@@ -23,7 +23,7 @@ class FP8QuantKernel:
         config: dict[str, object] | None = None,
         tune: bool = False,
     ) -> None:
-        check_choice("in_dtype", in_dtype, (torch.bfloat16, torch.float16, torch.float32))
+        check_choice("in_dtype", in_dtype, FLOATS)
         self._shape = (batch, seq_len_kv, kv_group, index_dim)
         self._dtype = in_dtype
 

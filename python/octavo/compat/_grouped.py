@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from octavo._arguments import check_choice, check_tensors
+from octavo._arguments import FLOATS, check_tensor, check_tensors
 from octavo._grouped import grouped_matmul
 from octavo._quantize import QuantizedTensor
 
@@ -39,13 +39,13 @@ def es_fp8_blockwise_scaled_grouped_mm(
     k_first = _has_k_first(b, k)
     n = b.shape[2 if k_first else 1]
     blocks = [(n + 127) // 128, (k + 127) // 128]
-    _check("output", output, [m, n], (torch.bfloat16, torch.float16, torch.float32))
-    _check("scales_a", scales_a, [m, blocks[1]], (torch.float32,))
-    _check(
+    check_tensor("output", output, [m, n], FLOATS)
+    check_tensor("scales_a", scales_a, [m, blocks[1]], (torch.float32,))
+    check_tensor(
         "scales_b", scales_b, [experts, *(blocks[::-1] if k_first else blocks)], (torch.float32,)
     )
-    _check("problem_sizes", problem_sizes, [experts, 3], (torch.int32, torch.int64))
-    _check("expert_offsets", expert_offsets, [experts], (torch.int32, torch.int64))
+    check_tensor("problem_sizes", problem_sizes, [experts, 3], (torch.int32, torch.int64))
+    check_tensor("expert_offsets", expert_offsets, [experts], (torch.int32, torch.int64))
     if problem_sizes.is_cpu and not torch.compiler.is_compiling():
         _check_sizes(problem_sizes, n, k)
     if k_first:
@@ -59,17 +59,12 @@ def es_fp8_blockwise_scaled_grouped_mm(
     )
 
 
-def _check(name: str, tensor: Tensor, shape: list[int], dtypes: tuple[torch.dtype, ...]) -> None:
-    if list(tensor.shape) != shape:
-        raise ValueError(f"{name}: expected shape {shape}, got {list(tensor.shape)}")
-    check_choice(name, tensor.dtype, dtypes)
-
-
 def _check_sizes(problem_sizes: Tensor, n: int, k: int) -> None:
     for expert, (rows, *sizes) in enumerate(problem_sizes.tolist()):
         if rows and sizes != [n, k]:
             raise ValueError(
-                f"problem_sizes: expected N and K of {[n, k]} like b's, but expert {expert} has {sizes}"
+                f"problem_sizes: expected N and K of {[n, k]} like b's, "
+                f"but expert {expert} has {sizes}"
             )
 
 

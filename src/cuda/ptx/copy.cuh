@@ -83,13 +83,13 @@ __device__ __forceinline__ void wait_for_store_reads() {
 }
 
 /// Unlike TMA, this takes any address.
-__device__ __forceinline__ void load_float(float* shared, const float* global) {
+__device__ __forceinline__ void load_word(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
 }
 
-/// Arrives once this thread's `load_float` calls have landed.
-__device__ __forceinline__ void arrive_after_floats(Barrier* barrier) {
+/// Arrives once this thread's `load_word` calls have landed.
+__device__ __forceinline__ void arrive_after_words(Barrier* barrier) {
   cuda::ptx::cp_async_mbarrier_arrive_noinc(barrier);
 }
 

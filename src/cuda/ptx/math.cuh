@@ -21,4 +21,23 @@ __device__ __forceinline__ void mma_fp16(float (&sums)[4], const std::uint32_t (
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+/// The same for `a[16, 32]` and `b[8, 32]` in int8.
+__device__ __forceinline__ void mma_int8(int (&sums)[4], const std::uint32_t (&a)[4],
+                                         const std::uint32_t (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+/// Four values clamped to int8, the first in the low byte.
+__device__ __forceinline__ std::uint32_t pack_int8(int first, int second, int third, int fourth) {
+  std::uint32_t word;
+  asm("{ .reg .b32 high; cvt.pack.sat.s8.s32.b32 high, %4, %3, 0; "
+      "cvt.pack.sat.s8.s32.b32 %0, %2, %1, high; }"
+      : "=r"(word)
+      : "r"(first), "r"(second), "r"(third), "r"(fourth));
+  return word;
+}
+
 }  // namespace octavo::gpu::ptx

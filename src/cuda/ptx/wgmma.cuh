@@ -44,12 +44,25 @@ __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Waits for all but the latest `kPending` groups, and keeps reads of `sums` from coming earlier.
-template <int kPending, int kCount>
-__device__ __forceinline__ void wgmma_wait(float (&sums)[kCount]) {
+/// Keeps the compiler from moving this register's reads or writes across this point.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ __forceinline__ void pin(std::uint32_t& value) {
+  asm volatile("" : "+r"(value)::"memory");
+}
+
+/// Waits for all but the latest `kPending` groups.
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// The same, and keeps reads of `sums` from coming earlier.
+template <int kPending, class Sum, int kCount>
+__device__ __forceinline__ void wgmma_wait(Sum (&sums)[kCount]) {
+  wgmma_wait<kPending>();
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (Sum& sum : sums) pin(sum);
 }
 
 template <int kRegisters>
@@ -64,60 +77,89 @@ __device__ __forceinline__ void grow_registers() {
 }
 
 // Inline assembly cannot expand a parameter pack, so each width extends the lists of the last.
-#define OCTAVO_NAMES_8 "%3, %4, %5, %6"
-#define OCTAVO_NAMES_16 OCTAVO_NAMES_8 ", %7, %8, %9, %10"
-#define OCTAVO_NAMES_32 OCTAVO_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define OCTAVO_NAMES_48 OCTAVO_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
-#define OCTAVO_NAMES_64 OCTAVO_NAMES_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
-#define OCTAVO_NAMES_80 OCTAVO_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
-#define OCTAVO_NAMES_96 OCTAVO_NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
-#define OCTAVO_NAMES_112 OCTAVO_NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
-#define OCTAVO_NAMES_128 OCTAVO_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
-#define OCTAVO_NAMES_144 OCTAVO_NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
-#define OCTAVO_NAMES_160 OCTAVO_NAMES_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
-#define OCTAVO_NAMES_176 OCTAVO_NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
-#define OCTAVO_NAMES_192 OCTAVO_NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
+#define OCTAVO_NAMES_8 "%0, %1, %2, %3"
+#define OCTAVO_NAMES_16 OCTAVO_NAMES_8 ", %4, %5, %6, %7"
+#define OCTAVO_NAMES_32 OCTAVO_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define OCTAVO_NAMES_48 OCTAVO_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define OCTAVO_NAMES_64 OCTAVO_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define OCTAVO_NAMES_96                                                           \
+  OCTAVO_NAMES_64                                                                 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
+  "%47"
+#define OCTAVO_NAMES_128                                                          \
+  OCTAVO_NAMES_96                                                                 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
+  "%63"
+#define OCTAVO_NAMES_160 \
+  OCTAVO_NAMES_128       \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define OCTAVO_NAMES_176 OCTAVO_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define OCTAVO_NAMES_192 OCTAVO_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define OCTAVO_NAMES_256                                                                       \
+  OCTAVO_NAMES_192                                                                             \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "   \
+  "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
+  "%126, %127"
 
-#define OCTAVO_FOUR(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define OCTAVO_SUMS_8 OCTAVO_FOUR(0)
-#define OCTAVO_SUMS_16 OCTAVO_SUMS_8, OCTAVO_FOUR(4)
-#define OCTAVO_SUMS_32 OCTAVO_SUMS_16, OCTAVO_FOUR(8), OCTAVO_FOUR(12)
-#define OCTAVO_SUMS_48 OCTAVO_SUMS_32, OCTAVO_FOUR(16), OCTAVO_FOUR(20)
-#define OCTAVO_SUMS_64 OCTAVO_SUMS_48, OCTAVO_FOUR(24), OCTAVO_FOUR(28)
-#define OCTAVO_SUMS_80 OCTAVO_SUMS_64, OCTAVO_FOUR(32), OCTAVO_FOUR(36)
-#define OCTAVO_SUMS_96 OCTAVO_SUMS_80, OCTAVO_FOUR(40), OCTAVO_FOUR(44)
-#define OCTAVO_SUMS_112 OCTAVO_SUMS_96, OCTAVO_FOUR(48), OCTAVO_FOUR(52)
-#define OCTAVO_SUMS_128 OCTAVO_SUMS_112, OCTAVO_FOUR(56), OCTAVO_FOUR(60)
-#define OCTAVO_SUMS_144 OCTAVO_SUMS_128, OCTAVO_FOUR(64), OCTAVO_FOUR(68)
-#define OCTAVO_SUMS_160 OCTAVO_SUMS_144, OCTAVO_FOUR(72), OCTAVO_FOUR(76)
-#define OCTAVO_SUMS_176 OCTAVO_SUMS_160, OCTAVO_FOUR(80), OCTAVO_FOUR(84)
-#define OCTAVO_SUMS_192 OCTAVO_SUMS_176, OCTAVO_FOUR(88), OCTAVO_FOUR(92)
+#define OCTAVO_FOUR(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
+#define OCTAVO_SUMS_8(c) OCTAVO_FOUR(c, 0)
+#define OCTAVO_SUMS_16(c) OCTAVO_SUMS_8(c), OCTAVO_FOUR(c, 4)
+#define OCTAVO_SUMS_32(c) OCTAVO_SUMS_16(c), OCTAVO_FOUR(c, 8), OCTAVO_FOUR(c, 12)
+#define OCTAVO_SUMS_48(c) OCTAVO_SUMS_32(c), OCTAVO_FOUR(c, 16), OCTAVO_FOUR(c, 20)
+#define OCTAVO_SUMS_64(c) OCTAVO_SUMS_48(c), OCTAVO_FOUR(c, 24), OCTAVO_FOUR(c, 28)
+#define OCTAVO_SUMS_96(c) \
+  OCTAVO_SUMS_64(c), OCTAVO_FOUR(c, 32), OCTAVO_FOUR(c, 36), OCTAVO_FOUR(c, 40), OCTAVO_FOUR(c, 44)
+#define OCTAVO_SUMS_128(c) \
+  OCTAVO_SUMS_96(c), OCTAVO_FOUR(c, 48), OCTAVO_FOUR(c, 52), OCTAVO_FOUR(c, 56), OCTAVO_FOUR(c, 60)
+#define OCTAVO_SUMS_160(c) \
+  OCTAVO_SUMS_128(c), OCTAVO_FOUR(c, 64), OCTAVO_FOUR(c, 68), OCTAVO_FOUR(c, 72), OCTAVO_FOUR(c, 76)
+#define OCTAVO_SUMS_176(c) OCTAVO_SUMS_160(c), OCTAVO_FOUR(c, 80), OCTAVO_FOUR(c, 84)
+#define OCTAVO_SUMS_192(c) OCTAVO_SUMS_176(c), OCTAVO_FOUR(c, 88), OCTAVO_FOUR(c, 92)
+#define OCTAVO_SUMS_256(c)                                                                \
+  OCTAVO_SUMS_192(c), OCTAVO_FOUR(c, 96), OCTAVO_FOUR(c, 100), OCTAVO_FOUR(c, 104),       \
+      OCTAVO_FOUR(c, 108), OCTAVO_FOUR(c, 112), OCTAVO_FOUR(c, 116), OCTAVO_FOUR(c, 120), \
+      OCTAVO_FOUR(c, 124)
 
-// Starts `d[64, n] = rows[64, 32] * cols[n, 32]^T`, plus `d` if `add`. The inputs are listed as
-// outputs so that they come first, and have the same numbers at every width.
-#define OCTAVO_WGMMA_FP8(n)                                                         \
-  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], WgmmaOperand rows, \
-                                            WgmmaOperand cols, bool add) {          \
-    std::uint64_t a = rows.descriptor();                                            \
-    std::uint64_t b = cols.descriptor();                                            \
-    int keep = add ? 1 : 0;                                                         \
-    asm volatile(                                                                   \
-        "{ .reg .pred p; setp.ne.b32 p, %2, 0; "                                    \
-        "wgmma.mma_async.sync.aligned.m64n" #n                                      \
-        "k32.f32.e4m3.e4m3 "                                                        \
-        "{" OCTAVO_NAMES_##n "}, %0, %1, p, 1, 1; }"                                \
-        : "+l"(a), "+l"(b), "+r"(keep), OCTAVO_SUMS_##n);                           \
+// Starts `d[64, n] = rows[64, 32] * cols[n, 32]^T`, plus `d` if `add`. The inputs' numbers follow
+// the sums'.
+#define OCTAVO_WGMMA_FP8(n, descriptors, keep)                                           \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], WgmmaOperand rows,      \
+                                            WgmmaOperand cols, bool add) {               \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " keep                                  \
+                 ", 0; wgmma.mma_async.sync.aligned.m64n" #n                             \
+                 "k32.f32.e4m3.e4m3 {" OCTAVO_NAMES_##n "}, " descriptors ", p, 1, 1; }" \
+                 : OCTAVO_SUMS_##n("+f")                                                 \
+                 : "l"(rows.descriptor()), "l"(cols.descriptor()), "r"(add ? 1 : 0));    \
   }
 
-OCTAVO_WGMMA_FP8(8)
-OCTAVO_WGMMA_FP8(16)
-OCTAVO_WGMMA_FP8(32)
-OCTAVO_WGMMA_FP8(48)
-OCTAVO_WGMMA_FP8(64)
-OCTAVO_WGMMA_FP8(96)
-OCTAVO_WGMMA_FP8(128)
-OCTAVO_WGMMA_FP8(160)
-OCTAVO_WGMMA_FP8(176)
-OCTAVO_WGMMA_FP8(192)
+OCTAVO_WGMMA_FP8(8, "%4, %5", "%6")
+OCTAVO_WGMMA_FP8(16, "%8, %9", "%10")
+OCTAVO_WGMMA_FP8(32, "%16, %17", "%18")
+OCTAVO_WGMMA_FP8(48, "%24, %25", "%26")
+OCTAVO_WGMMA_FP8(64, "%32, %33", "%34")
+OCTAVO_WGMMA_FP8(96, "%48, %49", "%50")
+OCTAVO_WGMMA_FP8(128, "%64, %65", "%66")
+OCTAVO_WGMMA_FP8(160, "%80, %81", "%82")
+OCTAVO_WGMMA_FP8(176, "%88, %89", "%90")
+OCTAVO_WGMMA_FP8(192, "%96, %97", "%98")
+
+// Starts `d[64, n] += rows[64, 32] * cols[n, 32]^T`. `rows` must not change until it retires.
+#define OCTAVO_WGMMA_INT8(n, inputs)                                                            \
+  __device__ __forceinline__ void wgmma_int8(int (&d)[(n) / 2], const std::uint32_t (&rows)[4], \
+                                             WgmmaOperand cols) {                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" OCTAVO_NAMES_##n      \
+                 "}, " inputs ", 1;"                                                            \
+                 : OCTAVO_SUMS_##n("+r")                                                        \
+                 : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]),                      \
+                   "l"(cols.descriptor()));                                                     \
+  }
+
+OCTAVO_WGMMA_INT8(8, "{%4, %5, %6, %7}, %8")
+OCTAVO_WGMMA_INT8(16, "{%8, %9, %10, %11}, %12")
+OCTAVO_WGMMA_INT8(32, "{%16, %17, %18, %19}, %20")
+OCTAVO_WGMMA_INT8(64, "{%32, %33, %34, %35}, %36")
+OCTAVO_WGMMA_INT8(128, "{%64, %65, %66, %67}, %68")
+OCTAVO_WGMMA_INT8(192, "{%96, %97, %98, %99}, %100")
+OCTAVO_WGMMA_INT8(256, "{%128, %129, %130, %131}, %132")
 
 }  // namespace octavo::gpu::ptx

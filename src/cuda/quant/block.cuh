@@ -80,7 +80,7 @@ class Encoder {
   __device__ explicit Encoder(float scale) : scale_(scale), reciprocal_(scale) {}
 
   template <int kCount>
-  __device__ Codes<kCount> encode(Pack<float, kCount> run) const {
+  __device__ Pack<float, kCount> divide(Pack<float, kCount> run) const {
     if (__builtin_expect(ScaleReciprocal::handles(scale_), 1)) {
 #pragma unroll
       for (float& value : run.values) value = reciprocal_.divide(value);
@@ -88,6 +88,12 @@ class Encoder {
 #pragma unroll
       for (float& value : run.values) value /= scale_;
     }
+    return run;
+  }
+
+  template <int kCount>
+  __device__ Codes<kCount> encode(Pack<float, kCount> run) const {
+    run = divide(run);
     if constexpr (kCount == 1) {
       return static_cast<Fp8::Code>(encode_fp8_pair(run.values[0], 0));
     } else {

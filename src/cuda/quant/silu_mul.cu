@@ -3,9 +3,9 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/quant/rows.cuh"
 #include "cuda/quant/teams.cuh"
 #include "cuda/runtime/launch.hpp"
-#include "numeric/activation.hpp"
 
 namespace octavo::gpu {
 namespace {
@@ -30,19 +30,7 @@ struct GatedRows {
   }
 
   __device__ Pack<float, kRun> load(int row, int col) const {
-    const SiluMulStep& step = params.step;
-    auto gate = load_run<T, kRun>(run_at<T, kRun>(step.gate_up, row, col));
-    auto up = load_run<T, kRun>(run_at<T, kRun>(step.gate_up, row, step.out.codes.cols + col));
-    if (step.limit > 0) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        gate.values[i] = at_most(gate.values[i], step.limit);
-        up.values[i] = within(up.values[i], step.limit);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) up.values[i] *= silu(gate.values[i]);
-    return up;
+    return gated_run<T, kRun>(params.step.source, row, col);
   }
 
   __device__ static void for_each_place(int row, auto visit) { visit(row); }
@@ -54,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
   params.teams.quantize<kRun>(static_cast<int>(blockIdx.x),
-                              static_cast<int>(params.step.gate_up.rows),
+                              static_cast<int>(params.step.source.gate_up.rows),
                               GatedRows<T, kRun>{params});
 }
 
@@ -63,8 +51,8 @@ __global__ void __launch_bounds__(kThreads, kResident)
 void run(const SiluMulStep& step, const Context& context) {
   const DeviceScope device(context.device_index);
   const Quantized& out = step.out;
-  const bool wide = has_wide_runs(step.gate_up, out, Teams::kWideRun);
-  with_runs<Teams::kWideRun>(step.gate_up.dtype, wide, [&]<class T, int kRun> {
+  const bool wide = has_wide_runs(step.source.gate_up, out, Teams::kWideRun);
+  with_runs<Teams::kWideRun>(step.source.gate_up.dtype, wide, [&]<class T, int kRun> {
     // One wave of blocks that loop, so that a row beyond its count costs a step and not a block.
     const std::int64_t needed = ceil_div(out.scales.rows * out.scales.cols,
                                          kThreads / Teams::size_for(out, kRun, kThreads));

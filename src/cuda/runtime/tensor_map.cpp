@@ -8,6 +8,14 @@
 #include "octavo/error.hpp"
 
 namespace octavo::gpu {
+namespace {
+
+CUtensorMapDataType type_of_size(int bytes) {
+  if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  return bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+}
+
+}  // namespace
 
 CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Stack& stack) {
   static const auto encode = OCTAVO_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
@@ -25,10 +33,9 @@ CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Sta
 
   CUtensorMap map{};
   const CUresult status =
-      encode(&map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-             extents.size(), const_cast<void*>(matrix.data), extents.data(), pitches.data(),
-             box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box.swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
+      encode(&map, type_of_size(size), extents.size(), const_cast<void*>(matrix.data),
+             extents.data(), pitches.data(), box_extents.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, box.swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError("CUDA refused a tensor map, with error " + std::to_string(status));

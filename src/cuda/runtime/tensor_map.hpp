@@ -22,7 +22,7 @@ struct Stack {
   std::int64_t stride = 0;
 };
 
-/// For matrices of 8- or 16-bit elements with 16-byte-aligned rows, on the current device.
+/// For matrices of 8-, 16- or 64-bit elements with 16-byte-aligned rows, on the current device.
 /// Beyond a matrix's edges, loads give zeros and stores do nothing.
 CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Stack& stack = {});
 

@@ -1,4 +1,4 @@
-// The thread that brings FP8 codes into the pipeline, by TMA.
+// The thread that brings codes into the pipeline, by TMA.
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
@@ -28,7 +28,7 @@ class CodeProducer {
   /// The choice of copies is made outside the loop, which must keep up with the smallest tiles.
   __device__ void load(const plan::Tile& tile) {
     const Sources sources = sources_of(tile);
-    if constexpr (!T::kSwapped) {
+    if constexpr (!T::kSplits) {
       if (sources.tokens.multicast()) return stream<true, false>(sources, tile);
       if (sources.weights.multicast()) return stream<false, true>(sources, tile);
     }
@@ -44,7 +44,7 @@ class CodeProducer {
  private:
   struct Sources {
     TileSource<T::kTokens> tokens;
-    TileSource<T::kChannels> weights;
+    TileSource<T::kChannels, T::kPacked> weights;
   };
 
   __device__ Sources sources_of(const plan::Tile& tile) const {

@@ -14,18 +14,20 @@ bool tma_can_write(const Matrix& out) {
 
 }  // namespace
 
-Operand make_operand(const ConstMatrix& codes, int tile_rows, bool multicast, const Stack& stack) {
-  const int rows = static_cast<int>(codes.rows);
+Operand make_operand(const ConstMatrix& codes, int tile_rows, bool multicast, const Stack& stack,
+                     const Lines& lines) {
+  const int rows = static_cast<int>(codes.rows) * lines.rows;
   const int last_start = (rows - 1) / tile_rows * tile_rows;
-  const Box whole_box{multicast ? tile_rows / 2 : tile_rows, plan::kBlockK};
-  const Box last_box{rows - last_start, plan::kBlockK};
+  const bool swizzled = lines.rows == 1;  // For wgmma. Packed weights go through registers.
+  const Box whole_box{(multicast ? tile_rows / 2 : tile_rows) / lines.rows, lines.cols, swizzled};
+  const Box last_box{(rows - last_start) / lines.rows, lines.cols, swizzled};
   const CUtensorMap last = make_tensor_map(codes, last_box, stack);
   const bool needs_both = rows >= tile_rows && whole_box.rows != last_box.rows;
   return {.whole = needs_both ? make_tensor_map(codes, whole_box, stack) : last,
           .last = last,
           .whole_below = rows - rows % tile_rows,
           .last_start = last_start,
-          .last_rows = last_box.rows,
+          .last_rows = rows - last_start,
           .multicast = multicast};
 }
 
@@ -41,17 +43,17 @@ Scales make_scales(const MatmulProblem& problem, const plan::KernelShape& shape,
           .steps_per_scale = Divisor(ceil_div(block_cols, shape.k_per_scale))};
 }
 
-Output make_output(const MatmulProblem& problem) {
-  return {.matrix = problem.out,
-          .bias = problem.bias,
-          .aligned_quads = has_aligned_rows(problem.out, 4 * size_of(problem.out.dtype))};
+Output make_output(const Matrix& out, const ConstMatrix& bias) {
+  return {.matrix = out,
+          .bias = bias,
+          .aligned_quads = has_aligned_rows(out, 4 * size_of(out.dtype)),
+          .aligned_octets = tma_can_write(out)};
 }
 
 PanelOutput make_panel_output(const MatmulProblem& problem, const plan::KernelShape& shape) {
-  const bool by_tma = tma_can_write(problem.out);
+  const Output output = make_output(problem.out, problem.bias);
   const Box panel{plan::kWarpRows, panel_cols(shape), swizzles_panels(shape)};
-  return {make_output(problem), by_tma,
-          by_tma ? make_tensor_map(problem.out, panel) : CUtensorMap{}};
+  return {output, output.aligned_octets ? make_tensor_map(problem.out, panel) : CUtensorMap{}};
 }
 
 }  // namespace octavo::gpu::sm90

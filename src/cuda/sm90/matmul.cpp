@@ -10,44 +10,78 @@ namespace {
 /// About what memory delivers between one kernel's last load and the next one's first.
 constexpr int kPrefetchBytes = 4'000'000;
 
-sm90::Inputs make_inputs(const MatmulProblem& problem, const plan::Choice& choice,
-                         const plan::TileGrid& grid, int blocks) {
-  const plan::KernelShape& shape = choice.shape();
-  const bool pair_shares_tokens = choice.multicast == plan::Multicast::tokens;
-  const bool pair_shares_weights = choice.multicast == plan::Multicast::weights;
-  const int rows_per_block = shape.channels / (pair_shares_weights ? 2 : 1);
-  return {.tokens = sm90::make_operand(problem.a.codes, shape.tokens, pair_shares_tokens),
-          .weights = sm90::make_operand(problem.b.codes, shape.channels, pair_shares_weights),
-          .scales = sm90::make_scales(problem, shape),
-          .ring = {choice.layout(), pair_shares_tokens || pair_shares_weights ? 2 : 1},
-          .prefetch_blocks = std::max(1, kPrefetchBytes / plan::kBlockK / rows_per_block / blocks),
-          .weights_read_once = grid.token_tiles <= (pair_shares_weights ? 2 : 1)};
-}
+/// What every dense launch needs.
+struct Launch {
+  Launch(const auto& problem, const ConstMatrix& weights, const sm90::Lines& lines,
+         const plan::MatmulPlan& plan, const Context& context)
+      : device(context.device_index),
+        plan(plan),
+        stream(context.stream),
+        grid(plan::TileGrid::of(plan.choice.shape(), problem.m(), problem.n(), problem.k())),
+        inputs(make_inputs(problem.a.codes, weights, lines)) {}
+
+  sm90::Inputs make_inputs(const ConstMatrix& tokens, const ConstMatrix& weights,
+                           const sm90::Lines& lines) const {
+    const plan::KernelShape& shape = plan.choice.shape();
+    const bool shares_tokens = plan.choice.multicast == plan::Multicast::tokens;
+    const bool shares_weights = plan.choice.multicast == plan::Multicast::weights;
+    const int own_bytes = shape.channels * lines.row_bytes / (shares_weights ? 2 : 1);
+    return {.tokens = sm90::make_operand(tokens, shape.tokens, shares_tokens),
+            .weights = sm90::make_operand(weights, shape.channels, shares_weights, {}, lines),
+            .ring = {plan.choice.layout(), shares_tokens || shares_weights ? 2 : 1},
+            .prefetch_blocks = std::max(1, kPrefetchBytes / own_bytes / plan.blocks),
+            .weights_read_once = grid.token_tiles <= (shares_weights ? 2 : 1)};
+  }
+
+  plan::SplitKSchedule split_k() const { return {grid, plan.choice.split}; }
+  plan::PersistentSchedule persistent() const { return {grid, plan.choice.multicast}; }
+
+  void operator()(const auto& params) const {
+    const LaunchShape shape{.blocks = plan.blocks,
+                            .threads = plan.choice.shape().threads(),
+                            .cluster = plan.choice.cluster(),
+                            .shared_bytes = inputs.ring.layout.bytes,
+                            .overlaps = plan.overlaps};
+    launch_kernel(plan.choice.kernel, params, shape, device, stream);
+  }
+
+  DeviceScope device;
+  const plan::MatmulPlan& plan;
+  void* stream;
+  plan::TileGrid grid;
+  sm90::Inputs inputs;
+};
 
 }  // namespace
 
 void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context) {
-  const DeviceScope device(context.device_index);
-  const plan::Choice& choice = plan.choice;
-  const plan::KernelShape& shape = choice.shape();
-  const auto grid = plan::TileGrid::of(shape, problem.m(), problem.n(), problem.k());
-  const sm90::Inputs inputs = make_inputs(problem, choice, grid, plan.blocks);
-  const LaunchShape launch_shape{.blocks = plan.blocks,
-                                 .threads = shape.threads(),
-                                 .cluster = choice.cluster(),
-                                 .shared_bytes = inputs.ring.layout.bytes,
-                                 .overlaps = plan.overlaps};
-
-  if (shape.family == plan::Family::split_k) {
-    const sm90::SplitKParams params{inputs, sm90::make_output(problem),
-                                    plan::SplitKSchedule(grid, choice.split)};
-    launch_kernel(choice.kernel, params, launch_shape, device, context.stream);
-    return;
+  const Launch launch(problem, problem.b.codes, sm90::kByteLines, plan, context);
+  const plan::KernelShape& shape = plan.choice.shape();
+  const sm90::Scales scales = sm90::make_scales(problem, shape);
+  if (shape.splits()) {
+    launch(sm90::SplitKParams{launch.inputs, sm90::make_output(problem.out, problem.bias), scales,
+                              launch.split_k()});
+  } else {
+    launch(sm90::PersistentParams{launch.inputs, sm90::make_panel_output(problem, shape), scales,
+                                  launch.persistent()});
   }
-  const sm90::PersistentParams params{inputs, sm90::make_panel_output(problem, shape),
-                                      plan::PersistentSchedule(grid, choice.multicast)};
-  launch_kernel(choice.kernel, params, launch_shape, device, context.stream);
+}
+
+void matmul_sm90(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context) {
+  const ConstMatrix& packed = problem.b.packed;
+  constexpr int kRows = sm90::kPackedLines.rows;
+  const ConstMatrix lines{packed.data, DType::int64, packed.rows / kRows,
+                          packed.cols * kRows / size_of(DType::int64)};
+  const Launch launch(problem, lines, sm90::kPackedLines, plan, context);
+  const sm90::Output output = sm90::make_output(problem.out, {});
+  if (plan.choice.shape().splits()) {
+    launch(
+        sm90::W4A8Params<plan::SplitKSchedule>{launch.inputs, output, problem, launch.split_k()});
+  } else {
+    launch(sm90::W4A8Params<plan::PersistentSchedule>{launch.inputs, output, problem,
+                                                      launch.persistent()});
+  }
 }
 
 }  // namespace octavo::gpu

@@ -20,7 +20,7 @@ class PanelEpilogue {
       : output_(output), panels_(layout, seat), seat_(seat) {}
 
   __device__ void store(const plan::Tile& tile, Sums<T>& sums) const {
-    if (!output_.by_tma) return store_by_quads(tile, sums);
+    if (!output_.aligned_octets) return store_by_quads(tile, sums);
     if (!kGrouped && output_.bias.data != nullptr) add_bias(tile, sums);
     if (output_.matrix.dtype == DType::bf16) {
       store_by_tma<__nv_bfloat16>(tile, sums);

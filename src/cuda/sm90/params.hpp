@@ -7,10 +7,22 @@
 #include "numeric/integer.hpp"
 #include "octavo/matrix.hpp"
 #include "plan/grouped_schedule.hpp"
+#include "plan/problem.hpp"
 #include "plan/schedule.hpp"
 #include "plan/shared_layout.hpp"
 
 namespace octavo::gpu::sm90 {
+
+/// How TMA sees an operand: in lines, of which a stage takes `cols` elements each.
+struct Lines {
+  int rows;  ///< Tokens or channels in a line.
+  int cols;
+  int row_bytes;  ///< For each token or channel in a stage.
+};
+
+inline constexpr Lines kByteLines{1, plan::kBlockK, plan::kBlockK};
+/// Packed weights keep 32 channels together. Their elements are 8 bytes, as a box has at most 256.
+inline constexpr Lines kPackedLines{32, 256, plan::kBlockK / 2};
 
 struct Operand {
   CUtensorMap whole;  ///< Its box is a tile's rows, or half of them for multicast.
@@ -43,7 +55,6 @@ struct Ring {
 struct Inputs {
   Operand tokens;
   Operand weights;
-  Scales scales;
   Ring ring;
   int prefetch_blocks;  ///< How far along K to prefetch weights while the preceding kernel ends.
   bool weights_read_once;
@@ -51,25 +62,35 @@ struct Inputs {
 
 struct Output {
   Matrix matrix;
-  ConstMatrix bias;    ///< Null data where there is none.
-  bool aligned_quads;  ///< Four channels can be stored at once.
+  ConstMatrix bias;     ///< Null data where there is none.
+  bool aligned_quads;   ///< Four channels can be stored at once.
+  bool aligned_octets;  ///< It is 16-bit, and eight can, by TMA too.
 };
 
 struct PanelOutput : Output {
-  bool by_tma;         ///< The output is 16-bit and TMA can write it.
-  CUtensorMap panels;  ///< Set if `by_tma`.
+  CUtensorMap panels;  ///< Set if `aligned_octets`.
 };
 
 struct PersistentParams {
   Inputs inputs;
   PanelOutput output;
+  Scales scales;
   plan::PersistentSchedule schedule;
 };
 
 struct SplitKParams {
   Inputs inputs;
   Output output;
+  Scales scales;
   plan::SplitKSchedule schedule;
+};
+
+template <class Schedule>
+struct W4A8Params {
+  Inputs inputs;
+  Output output;  ///< With no bias: that is added along with the scales.
+  W4A8Problem problem;
+  Schedule schedule;
 };
 
 /// A box's height is fixed in its map, so there is a map for each of several heights.
@@ -95,6 +116,10 @@ void launch_kernel(int kernel, const PersistentParams& params, const LaunchShape
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
+void launch_kernel(int kernel, const W4A8Params<plan::PersistentSchedule>& params,
+                   const LaunchShape& shape, const DeviceScope& device, void* stream);
+void launch_kernel(int kernel, const W4A8Params<plan::SplitKSchedule>& params,
+                   const LaunchShape& shape, const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const GroupedParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 

@@ -1,28 +1,17 @@
 // The kernel for many rows: one block an SM, each working through its share of the tiles.
-#include "cuda/sm90/code_producer.cuh"
 #include "cuda/sm90/mainloop.cuh"
 #include "cuda/sm90/panel_epilogue.cuh"
+#include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/scale_producer.cuh"
 
 namespace octavo::gpu::sm90 {
 namespace {
 
-template <class Visit>
-__device__ __forceinline__ void for_each_tile(const PersistentParams& params, Visit visit) {
-  params.schedule.for_each_tile(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), visit);
-}
-
-template <class Producer>
-__device__ __forceinline__ void produce(const PersistentParams& params, Producer& producer) {
-  producer.start(params.schedule.first_tile(static_cast<int>(blockIdx.x)));
-  for_each_tile(params, [&](const plan::Tile& tile) { producer.load(tile); });
-}
-
 template <class T>
 __device__ __forceinline__ void consume(const PersistentParams& params, const Seat& seat) {
   Pipeline<T> pipeline(params.inputs.ring, seat);
   const PanelEpilogue<T> epilogue(params.output, params.inputs.ring.layout, seat);
-  if (params.output.by_tma && threadIdx.x == 0) ptx::prefetch_map(&params.output.panels);
+  if (params.output.aligned_octets && threadIdx.x == 0) ptx::prefetch_map(&params.output.panels);
   ptx::wait_for_prior_grid();
   for_each_tile(params, [&](const plan::Tile& tile) {
     Sums<T> sums = {};
@@ -38,29 +27,16 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
   const Seat seat;
   if (threadIdx.x == 0) Pipeline<T>(params.inputs.ring, seat).init_barriers();
   ptx::publish_barriers(params.inputs.ring.sharers > 1);
-
-  if (seat.warp >= T::kConsumerWarps) {
-    if constexpr (T::kTradesRegisters) ptx::shrink_registers<plan::kProducerRegisters>();
-    if (seat.warp == T::kConsumerWarps) {
-      if (!ptx::elect_one()) return;
-      CodeProducer<T> producer(params.inputs, seat);
-      produce(params, producer);
-      producer.finish();
-    } else if (seat.warp == T::kConsumerWarps + 1) {
-      ScaleProducer<T> producer(params.inputs.scales, params.inputs.ring, seat);
-      produce(params, producer);
-    }
-  } else {
-    if constexpr (T::kTradesRegisters) ptx::grow_registers<T::kTradedRegisters>();
-    consume<T>(params, seat);
-  }
+  take_role<T>(
+      params, seat, [&] { return ScaleProducer<T>(params.scales, params.inputs.ring, seat); },
+      [&] { consume<T>(params, seat); });
 }
 
 }  // namespace
 
 void launch_kernel(int kernel, const PersistentParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
-  with_tiling<plan::Family::persistent>(
+  with_tiling<plan::Format::fp8, plan::Family::persistent>(
       kernel, [&]<class T>(T) { launch<persistent_matmul<T>>(params, shape, device, stream); });
 }
 

@@ -20,7 +20,7 @@ class Pipeline {
  public:
   __device__ Pipeline(const Ring& ring, const Seat& seat)
       : layout_(ring.layout),
-        sharers_(T::kSwapped ? 1 : ring.sharers),
+        sharers_(T::kSplits ? 1 : ring.sharers),
         lane_(seat.lane),
         first_stage_(seat.shared),
         first_slot_(first_stage_ + layout_.scales_offset),
@@ -64,7 +64,7 @@ class Pipeline {
     // Every lane vouches for its own reads, which costs no more than one lane would.
     ptx::arrive(empty());
     // The peer overwrites only codes, and the warp's wgmmas were their only reader.
-    if constexpr (!T::kSwapped) {
+    if constexpr (!T::kSplits) {
       ptx::arrive_at_peer_if(lane_ < sharers_ - 1, ptx::shared_address(empty()) + to_peer_);
     }
   }

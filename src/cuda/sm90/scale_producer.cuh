@@ -47,7 +47,7 @@ class ScaleProducer {
           fetch_channels(slot + T::kTokens, channels, tile, column);
         }
         pipeline_.wait_until_empty();
-        ptx::arrive_after_floats(pipeline_.full());
+        ptx::arrive_after_words(pipeline_.full());
       } else {
         pipeline_.wait_until_empty();
         ptx::arrive(pipeline_.full());
@@ -85,17 +85,17 @@ class ScaleProducer {
     if (scales_.tokens_per_block.value() > 1) {
 #pragma unroll 1
       for (int i = row_; i < tile.tokens; i += kRowsPerCopy) {
-        ptx::load_float(slot + i, token_row(tile.first_token + i) + offset);
+        ptx::load_word(slot + i, token_row(tile.first_token + i) + offset);
       }
     } else if (tile.tokens == T::kTokens) {
 #pragma unroll
       for (int i = 0; i < T::kTokens; i += kRowsPerCopy, source += pitch) {
-        ptx::load_float(slot + row_ + i, source);
+        ptx::load_word(slot + row_ + i, source);
       }
     } else {
 #pragma unroll 1
       for (int i = row_; i < tile.tokens; i += kRowsPerCopy, source += pitch) {
-        ptx::load_float(slot + i, source);
+        ptx::load_word(slot + i, source);
       }
     }
   }
@@ -105,11 +105,11 @@ class ScaleProducer {
                                  int column) const {
     constexpr int kCount = T::kChannels / T::kChannelsPerScale;
     const std::int64_t offset = column * scales_.weights.col_stride;
-    if (row_ < kCount) ptx::load_float(slot + row_, first_row + offset);
+    if (row_ < kCount) ptx::load_word(slot + row_, first_row + offset);
     if constexpr (kCount > kRowsPerCopy) {
 #pragma unroll 1
       for (int i = row_ + kRowsPerCopy; i < kCount; i += kRowsPerCopy) {
-        ptx::load_float(slot + i, channel_row(tile, i * T::kChannelsPerScale) + offset);
+        ptx::load_word(slot + i, channel_row(tile, i * T::kChannelsPerScale) + offset);
       }
     }
   }

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
     producer.load(tile);
     producer.finish();
   } else if (seat.warp > T::kConsumerWarps) {
-    ScaleProducer<T> producer(params.inputs.scales, params.inputs.ring, seat);
+    ScaleProducer<T> producer(params.scales, params.inputs.ring, seat);
     producer.start(tile);
     producer.load(tile);
   } else {
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
 
 void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
-  with_tiling<plan::Family::split_k>(
+  with_tiling<plan::Format::fp8, plan::Family::split_k>(
       kernel, [&]<class T>(T) { launch<split_k_matmul<T>>(params, shape, device, stream); });
 }
 

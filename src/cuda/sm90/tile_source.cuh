@@ -11,7 +11,7 @@
 namespace octavo::gpu::sm90 {
 
 /// This block's part in loading one operand of a tile that is `kRows` tall.
-template <int kRows>
+template <int kRows, bool kPacked = false>
 class TileSource {
  public:
   /// A tile beyond the edge, which only completes a pair, loads the last real one again.
@@ -21,7 +21,7 @@ class TileSource {
         own_row_(multicast_ ? static_cast<int>(blockIdx.x % 2) * (kRows / 2) : 0),
         first_row_(whole_ ? first_row + own_row_ : operand.last_start),
         matrix_(matrix),
-        bytes_((whole_ ? kRows : operand.last_rows) * kBlockK),
+        bytes_((whole_ ? kRows : operand.last_rows) * kRowBytes),
         map_(whole_ ? &operand.whole : &operand.last),
         policy_(ptx::cache_policy(read_once)) {}
 
@@ -36,15 +36,20 @@ class TileSource {
   template <bool kMulticast>
   __device__ void load(std::byte* stage, int block, ptx::Barrier* barrier) const {
     if constexpr (kMulticast) {
-      ptx::load_box_for_pair(stage + own_row_ * kBlockK, box(block), barrier, policy_);
+      ptx::load_box_for_pair(stage + own_row_ * kRowBytes, box(block), barrier, policy_);
     } else {
       ptx::load_box(stage, box(block), barrier, policy_);
     }
   }
 
  private:
+  static constexpr int kLineRows = (kPacked ? kPackedLines : kByteLines).rows;
+  static constexpr int kLineCols = (kPacked ? kPackedLines : kByteLines).cols;
+  static constexpr int kRowBytes = (kPacked ? kPackedLines : kByteLines).row_bytes;
+
   __device__ ptx::BoxAt box(int block) const {
-    return {map_, first_row_, block * kBlockK, matrix_};
+    return {map_, static_cast<int>(static_cast<unsigned>(first_row_) / kLineRows),
+            block * kLineCols, matrix_};
   }
 
   bool whole_;

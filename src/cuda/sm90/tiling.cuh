@@ -23,6 +23,8 @@ struct Tiling {
   static constexpr plan::KernelShape kShape = Row::kShape;
 
   static constexpr bool kSwapped = kShape.swapped();
+  static constexpr bool kSplits = kShape.splits();  ///< And so never multicasts.
+  static constexpr bool kPacked = kShape.is_w4a8();
   static constexpr bool kOverlaps = kShape.overlaps();
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kChannels = kShape.channels;
@@ -51,14 +53,15 @@ struct DenseRow {
   static constexpr plan::KernelShape kShape = plan::kKernels[kIndex];
 };
 
-/// Calls `body` with the `Tiling` of table row `kernel`, which belongs to `kFamily`.
-template <plan::Family kFamily, int kIndex = 0, class Body>
+/// Calls `body` with the `Tiling` of table row `kernel`, which is of this format and family.
+template <plan::Format kFormat, plan::Family kFamily, int kIndex = 0, class Body>
 void with_tiling(int kernel, Body body) {
   if constexpr (kIndex < plan::kKernelCount) {
-    if constexpr (plan::kKernels[kIndex].family == kFamily) {
+    if constexpr (plan::kKernels[kIndex].format == kFormat &&
+                  plan::kKernels[kIndex].family == kFamily) {
       if (kernel == kIndex) return body(Tiling<DenseRow<kIndex>>{});
     }
-    with_tiling<kFamily, kIndex + 1>(kernel, body);
+    with_tiling<kFormat, kFamily, kIndex + 1>(kernel, body);
   }
 }
 

@@ -1,12 +1,12 @@
 // The grouped kernel: the persistent kernel's pipeline and mainloop, fed by a scheduler that reads
 // the counts. The consumers take each tile in the shape that suits its number of tokens.
 #include "cuda/sm90/grouped/code_producer.cuh"
-#include "cuda/sm90/grouped/narrow_epilogue.cuh"
 #include "cuda/sm90/grouped/scheduler.cuh"
 #include "cuda/sm90/grouped/split_sums.cuh"
 #include "cuda/sm90/mainloop.cuh"
 #include "cuda/sm90/panel_epilogue.cuh"
 #include "cuda/sm90/scale_producer.cuh"
+#include "cuda/sm90/swapped_epilogue.cuh"
 
 namespace octavo::gpu::sm90 {
 namespace {
@@ -52,7 +52,7 @@ class Consumer {
     } else {
       using T = Tiling<NarrowRow<Stage, kIndex>>;
       if (tile.tokens > T::kTokens) return take_in_narrowest<kIndex + 1>(tile);
-      take<T, NarrowEpilogue<T, Stage>>(tile);
+      take<T, SwappedEpilogue<T, Stage>>(tile);
     }
   }
 

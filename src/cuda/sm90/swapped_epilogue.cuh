@@ -10,15 +10,15 @@
 namespace octavo::gpu::sm90 {
 
 /// `T` is the tile's shape, and `Stage` the kernel's largest.
-template <class T, class Stage>
-class NarrowEpilogue {
+template <class T, class Stage = T>
+class SwappedEpilogue {
  public:
-  __device__ NarrowEpilogue(const PanelOutput& output, const plan::SharedLayout& layout,
-                            const Seat& seat)
+  __device__ SwappedEpilogue(const Output& output, const plan::SharedLayout& layout,
+                             const Seat& seat)
       : output_(output), panel_(Panels<Stage>(layout, seat)[0]), seat_(seat) {}
 
   __device__ void store(const plan::Tile& tile, const Sums<T>& sums) const {
-    if (!output_.by_tma) return store_by_quads(tile, sums[0]);
+    if (!output_.aligned_octets) return store_by_quads(tile, sums[0]);
     if (output_.matrix.dtype == DType::bf16) {
       store_transposed<__nv_bfloat16>(tile, sums[0]);
     } else {
@@ -74,7 +74,7 @@ class NarrowEpilogue {
     }
   }
 
-  const PanelOutput& output_;
+  const Output& output_;
   std::byte* panel_;
   const Seat& seat_;
 };

@@ -1,0 +1,31 @@
+"""Prepares and checks the W4A8 cases. Their peers are recorded, and cuBLAS's bf16 runs beside."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch.nn.functional import linear
+
+import octavo
+from octavo._bench import contenders
+from octavo._bench.cases import W4A8Case
+from octavo._bench.operands import random_w4a8, rotation
+from octavo._bench.result import Entries, Result, admit, check_rows
+from octavo._bench.timing import Call
+
+
+def entries(case: W4A8Case, result: Result, device: torch.device) -> Entries:
+    a, b = random_w4a8(case.m, case.n, case.k, device)
+    result.plan = octavo.explain_matmul(a, b)
+    x, weight = octavo.dequantize(a), octavo.dequantize(b)  # In plain PyTorch.
+    expected = linear(x, weight)
+
+    def prepare() -> Sequence[Call]:
+        calls = [partial(octavo.matmul, a, each, out_dtype=torch.float16) for each in rotation(b)]
+        check_rows(calls[0](), expected, tolerance=5e-4)  # One rounding to fp16.
+        return calls
+
+    x = x.bfloat16()
+    bf16 = [partial(linear, x, each) for each in rotation(weight.bfloat16())]
+    bf16[0]()  # cuBLAS cannot start up during graph capture.
+    return admit(result, {"octavo": prepare}) | {contenders.BF16: bf16}

@@ -1,0 +1,118 @@
+"""The packed weight, and its checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo import _native
+from octavo._arguments import check_tensors
+from octavo._int4 import layout
+
+
+@dataclass(frozen=True, eq=False)
+class Int4Weight:
+    """4-bit weights of shape `[N, K]`, stored padded to multiples of 32 and 128.
+
+    Args:
+        packed: int8 `[N, K / 2]`: QServe's `qweight`.
+        scales: `[N]`, in bf16, fp16 or fp32: its `s1_scales`.
+        group_scales, group_zeros: int8 `[K / 128, N]`: its `s2_scales` and `s2_zeros`.
+        zeros: `[N]`, in place of those two for per-channel weights: its `s1_szeros`.
+        shape: The weight's own, if it was padded.
+        check: Whether to `validate`, which reads every weight and waits for the device.
+    """
+
+    packed: Tensor
+    scales: Tensor
+    group_scales: Tensor | None
+    group_zeros: Tensor | None
+    zeros: Tensor | None
+    shape: tuple[int, int]
+
+    def __init__(
+        self,
+        packed: Tensor,
+        scales: Tensor,
+        *,
+        group_scales: Tensor | None = None,
+        group_zeros: Tensor | None = None,
+        zeros: Tensor | None = None,
+        shape: Sequence[int] | None = None,
+        check: bool = True,
+    ) -> None:
+        optional = {"group_scales": group_scales, "group_zeros": group_zeros, "zeros": zeros}
+        given = {name: value for name, value in optional.items() if value is not None}
+        if list(given) not in (["group_scales", "group_zeros"], ["zeros"]):
+            raise ValueError(
+                "weight: expected group_scales and group_zeros, or else zeros, "
+                f"got {' and '.join(given) or 'none of them'}"
+            )
+        check_tensors(packed=packed, scales=scales, **given)
+        if packed.dim() != 2:
+            raise ValueError(f"packed: expected 2 axes, got shape {list(packed.shape)}")
+        if shape is None:
+            shape = (packed.shape[0], 2 * packed.shape[1])
+        if len(shape) != 2 or shape[0] < 0 or shape[1] < 0:
+            raise ValueError(f"shape: expected (N, K), got {shape!r}")
+        fields = {"packed": packed, "scales": scales, "shape": (shape[0], shape[1]), **optional}
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+        if check:
+            self.validate()
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.device
+
+    def to(self, device: torch.device | str | int) -> Int4Weight:
+        """The same values on another device."""
+        device = torch.device(device)  # Refuses a dtype, which would destroy the codes.
+        moved = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return Int4Weight(**moved, shape=self.shape, check=False)
+
+    def validate(self) -> None:
+        """Raises `ValueError` for a bad shape or type, or a weight that would overflow int8."""
+        no_rows = torch.empty(0, self.shape[1], dtype=torch.float32, device=self.device)
+        _native.w4a8.linear(no_rows, *unpack_weight(self), None)  # Checks all but the values.
+        if self.group_scales is None or self.packed.is_meta:
+            return
+        for rows, values in integers(self):
+            outside = (values < -128) | (values > 127)
+            if outside.any():
+                n, k = outside.nonzero()[0].tolist()
+                raise ValueError(
+                    "weight: expected code * group scale + group zero from -128 to 127, "
+                    f"got {int(values[n, k])} at [{rows.start + n}, {k}]"
+                )
+
+
+def unpack_weight(weight: Int4Weight) -> tuple[Tensor | int | None, ...]:
+    """As the operators take it."""
+    zeros = weight.zeros if weight.group_scales is None else weight.group_zeros
+    return weight.packed, weight.scales, weight.group_scales, zeros, *weight.shape
+
+
+def integers(weight: Int4Weight) -> Iterator[tuple[slice, Tensor]]:
+    """`code * group scale + group zero` in int16, padding included, a band at a time."""
+    n, k = weight.packed.shape[0], 2 * weight.packed.shape[1]
+    for rows in layout.bands(n, k):
+        values = layout.deinterleave(weight.packed[rows]).short()
+        if weight.group_scales is not None and weight.group_zeros is not None:
+            scales = layout.deinterleave_groups(weight.group_scales[:, rows])
+            zeros = layout.deinterleave_groups(weight.group_zeros[:, rows])
+            groups = values.unflatten(1, (k // layout.GROUP, layout.GROUP))
+            values = (groups * scales[..., None] + zeros[..., None]).flatten(1)
+        yield rows, values
+
+
+def dequantize_weight(weight: Int4Weight, dtype: torch.dtype) -> Tensor:
+    def band(rows: slice, values: Tensor) -> Tensor:
+        scaled = values * weight.scales[rows, None].float()
+        return (scaled if weight.zeros is None else scaled - weight.zeros[rows, None]).to(dtype)
+
+    n, k = weight.shape
+    return torch.cat([band(*each) for each in integers(weight)])[:n, :k].contiguous()

@@ -1,0 +1,69 @@
+// The W4A8 kernels: the FP8 kernels' schedules, ring and code producer, with consumers of their
+// own.
+#include "cuda/sm90/roles.cuh"
+#include "cuda/sm90/swapped_epilogue.cuh"
+#include "cuda/sm90/w4a8/cluster_sums.cuh"
+#include "cuda/sm90/w4a8/factors.cuh"
+#include "cuda/sm90/w4a8/group_producer.cuh"
+#include "cuda/sm90/w4a8/mainloop.cuh"
+
+namespace octavo::gpu::sm90 {
+namespace {
+
+template <class T, class Params>
+__device__ __forceinline__ void consume(const Params& params, const Seat& seat) {
+  const Ring& ring = params.inputs.ring;
+  Pipeline<T> pipeline(ring, seat);
+  const Factors<T> factors(params.problem, ring.layout, seat);
+  ptx::wait_for_prior_grid();
+  for_each_tile(params, [&](const plan::Tile& tile) {
+    factors.fetch(tile);
+    IntSums<T> sums;
+    multiply(pipeline, tile.end_block - tile.first_block, seat, sums);
+    if constexpr (T::kSplits) {
+      if (!ClusterSums<T>(params.schedule.split(), ring, seat).add_up(sums)) return;
+    }
+    Sums<T> results;
+    factors.apply(sums, results);
+    SwappedEpilogue<T>(params.output, ring.layout, seat).store(tile, results);
+    __syncwarp();  // Else ptxas takes the loop for divergent, and the ring out of uniform
+                   // registers.
+  });
+}
+
+template <class T, class Params>
+__global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
+    w4a8_matmul(const __grid_constant__ Params params) {
+  const Seat seat;
+  const Ring& ring = params.inputs.ring;
+  if (threadIdx.x == 0) Pipeline<T>(ring, seat).init_barriers();
+  bool clustered = ring.sharers > 1;
+  if constexpr (T::kSplits) {
+    if (threadIdx.x == 0) ClusterSums<T>(params.schedule.split(), ring, seat).init_barrier();
+    clustered = params.schedule.split().value() > 1;
+  }
+  ptx::publish_barriers(clustered);
+  take_role<T>(
+      params, seat, [&] { return GroupProducer<T>(params.problem.b, ring, seat); },
+      [&] { consume<T>(params, seat); });
+}
+
+template <plan::Family kFamily, class Params>
+void launch_family(int kernel, const Params& params, const auto&... rest) {
+  with_tiling<plan::Format::w4a8, kFamily>(
+      kernel, [&]<class T>(T) { launch<w4a8_matmul<T, Params>>(params, rest...); });
+}
+
+}  // namespace
+
+void launch_kernel(int kernel, const W4A8Params<plan::PersistentSchedule>& params,
+                   const LaunchShape& shape, const DeviceScope& device, void* stream) {
+  launch_family<plan::Family::persistent>(kernel, params, shape, device, stream);
+}
+
+void launch_kernel(int kernel, const W4A8Params<plan::SplitKSchedule>& params,
+                   const LaunchShape& shape, const DeviceScope& device, void* stream) {
+  launch_family<plan::Family::split_k>(kernel, params, shape, device, stream);
+}
+
+}  // namespace octavo::gpu::sm90

@@ -1,0 +1,84 @@
+// QServe's packed weights, and the arithmetic of W4A8.
+//
+// Each 32 channels by 32 values of K fill 512 bytes, 16 for each lane of a warp. A lane's four
+// words are its part of a 16 x 32 MMA operand in their low nibbles, and of the next 16 channels' in
+// the high.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "numeric/host_device.hpp"
+#include "numeric/scale.hpp"
+
+namespace octavo::w4a8 {
+
+inline constexpr int kPackSide = 32;
+inline constexpr int kPackBytes = kPackSide * kPackSide / 2;
+inline constexpr int kGroupCols = 128;
+inline constexpr int kMaxCols = 131'071;  ///< With more, an int32 sum could overflow.
+inline constexpr float kInt8Max = 127.0F;
+
+/// The byte that holds a code, in a matrix that is `cols` wide once padded.
+OCTAVO_HOST_DEVICE std::int64_t byte_of(std::int64_t n, std::int64_t k, std::int64_t cols) {
+  const std::int64_t lane = n % 8 * 4 + k % 16 / 4;
+  const std::int64_t word = k % 32 / 16 * 2 + n % 16 / 8;
+  return (n / 32 * (cols / 32) + k / 32) * kPackBytes + lane * 16 + word * 4 + k % 4;
+}
+
+OCTAVO_HOST_DEVICE int shift_of(std::int64_t n) { return n % 32 < 16 ? 0 : 4; }
+
+/// A channel's column in the groups' scales and zeros. A lane's four channels share a word.
+OCTAVO_HOST_DEVICE std::int64_t group_column_of(std::int64_t n) {
+  return n / 32 * 32 + n % 8 * 4 + n % 32 / 8;
+}
+
+/// Turns four of one channel's codes into int8 weights at once.
+class Decoder {
+ public:
+  /// Takes the channel's byte of each word.
+  OCTAVO_HOST_DEVICE Decoder(std::uint32_t scales, std::uint32_t zeros, int byte)
+      : scale_(static_cast<std::uint32_t>(static_cast<std::int8_t>(scales >> 8 * byte))),
+        raised_zeros_(((zeros >> 8 * byte & 0xFF) ^ 0x80) * 0x0101'0101) {}
+
+  /// A valid weight plus 128 fills a byte and no more, so no byte carries into the next.
+  OCTAVO_HOST_DEVICE std::uint32_t operator()(std::uint32_t codes) const {
+    return ((codes & 0x0F0F'0F0F) * scale_ + raised_zeros_) ^ 0x8080'8080;
+  }
+
+ private:
+  std::uint32_t scale_;
+  std::uint32_t raised_zeros_;
+};
+
+/// The group scales of per-channel weights, whose group zeros are 0.
+inline constexpr std::uint32_t kUnitScales = 0x0101'0101;
+
+/// What a missing bias is taken to be: adding it changes no value, and no zero's sign.
+inline constexpr float kNoBias = -0.0F;
+
+/// For per-channel weights, this takes the bias's place.
+OCTAVO_HOST_DEVICE float offset(float zero, float row_sum, float bias) {
+  return fmaf(-zero, row_sum, bias);
+}
+
+OCTAVO_HOST_DEVICE float result(std::int32_t sum, float channel_scale, float token_scale,
+                                float bias) {
+  return fmaf(static_cast<float>(sum), channel_scale * token_scale, bias);
+}
+
+/// A row's scale, before it is rounded to its type. It is too large for that to make it zero.
+OCTAVO_HOST_DEVICE float row_scale(float amax, float floor, DType stored) {
+  const float scale = max_magnitude(amax, floor) / kInt8Max;
+  constexpr float kLeastFp16 = 0x1p-24F;
+  return stored == DType::fp16 && scale < kLeastFp16 ? kLeastFp16 : scale;
+}
+
+/// A NaN gives 0. Its row's scale shows it.
+OCTAVO_HOST_DEVICE int code_of(float quotient) {
+  return std::isnan(quotient)
+             ? 0
+             : static_cast<int>(rintf(fminf(fmaxf(quotient, -kInt8Max), kInt8Max)));
+}
+
+}  // namespace octavo::w4a8

@@ -1,0 +1,92 @@
+// The public C++ API for W4A8, on each device.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <cstring>
+
+#include "arena.hpp"
+#include "numeric/w4a8.hpp"
+#include "octavo/octavo.hpp"
+#include "reference/element.hpp"
+
+namespace octavo::test {
+namespace {
+
+using reference::load;
+
+class W4A8Api : public Arena {
+ protected:
+  Matrix bytes(std::int64_t rows, std::int64_t cols, int value) {
+    const Matrix result = matrix(DType::int8, rows, cols);
+    std::memset(result.data, value, rows * cols);
+    return result;
+  }
+
+  /// Each channel is `(code - 2) * 3 * 0.5`, with codes of 1 in a pack's first half and then 7.
+  Int4Weight weight() {
+    return {.packed = bytes(64, 128, 0x71),
+            .scales = filled(DType::fp16, 1, 64, [](int) { return 0.5; }),
+            .group_scales = bytes(2, 64, 3),
+            .group_zeros = bytes(2, 64, -6),
+            .rows = 50,
+            .cols = 200};
+  }
+};
+
+TEST_P(W4A8Api, LinearEqualsItsTwoSteps) {
+  const Matrix x = filled(DType::bf16, 3, 200, [](int row) { return 127 << row; });
+  const Int4Weight w = weight();
+  const Int8Rows a{matrix(DType::int8, 3, 200), matrix(DType::fp16, 3, 1),
+                   matrix(DType::fp32, 3, 1)};
+  const Matrix stepwise = matrix(DType::fp32, 3, 50);
+  const Matrix at_once = matrix(DType::fp32, 3, 50);
+  quantize_int8(x, a, {}, context());
+  matmul(a, w, stepwise, {}, context());
+  linear(x, w, at_once, take(linear_workspace_bytes(x, w), 1), {}, context());
+  synchronize();
+  EXPECT_EQ(load(a.sums, 2, 0), 508 * 200);
+  for (const Matrix& out : {stepwise, at_once}) {
+    EXPECT_EQ(load(out, 0, 15), 127 * 200 * -1.5);
+    EXPECT_EQ(load(out, 2, 49), 508 * 200 * 7.5);
+  }
+}
+
+TEST_P(W4A8Api, RefusesWeightsThatItCannotRead) {
+  const Matrix x = filled(DType::bf16, 1, 200, [](int) { return 1; });
+  const Matrix out = matrix(DType::fp32, 1, 50);
+  const auto refuses = [&](const char* complaint, auto spoil) {
+    Int4Weight w = weight();
+    spoil(w);
+    EXPECT_THAT([&] { linear(x, w, out, take(1024), {}, context()); },
+                testing::ThrowsMessage<InvalidArgument>(testing::StartsWith(complaint)));
+  };
+  refuses("weight.packed: expected a row stride of 128",
+          [](auto& w) { w.packed.row_stride = 256; });
+  refuses("weight.group_zeros: expected contiguous rows",
+          [](auto& w) { w.group_zeros.row_stride = 65; });
+  refuses("weight.group_scales: expected int8", [](auto& w) { w.group_scales = {}; });
+  refuses("weight.zeros: expected none", [](auto& w) { w.zeros = w.scales; });
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, W4A8Api, testing::Values(DeviceKind::cpu, DeviceKind::cuda));
+
+TEST(Decoder, GivesEveryValidWeightWhateverItsNeighbours) {
+  for (int scale = -128; scale < 128; ++scale) {
+    for (int zero = -128; zero < 128; ++zero) {
+      const w4a8::Decoder decode(static_cast<std::uint8_t>(scale) << 8,
+                                 static_cast<std::uint8_t>(zero) << 8, 1);
+      for (int i = 0; i < 256; ++i) {
+        const int low = i % 16 * scale + zero;
+        const int high = i / 16 * scale + zero;
+        if (low != static_cast<std::int8_t>(low) || high != static_cast<std::int8_t>(high))
+          continue;
+        const std::uint32_t want = (low & 0xFF) * 0x0001'0001U + (high & 0xFF) * 0x0100'0100U;
+        ASSERT_EQ(decode(0xF0F0'F0F0 + i % 16 * 0x0001'0001U + i / 16 * 0x0100'0100U), want);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace octavo::test
