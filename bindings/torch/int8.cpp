@@ -6,34 +6,30 @@
 #include <string>
 #include <tuple>
 
-#include "numeric/view.hpp"
 #include "tensor.hpp"
 
 namespace octavo::binding {
 namespace {
 
-/// The codes, and the scales. If sums are wanted, they follow the scales along the last axis.
+/// The codes, and the scales. Python makes the tensor for the sums, if they are wanted.
 using Outputs = std::tuple<Tensor, Tensor>;
+using OptionalTensor = std::optional<Tensor>;
 using ScaleDtype = std::optional<ScalarType>;
 
 template <class Compute>
-Outputs fill_new(const Call& call, Sizes sizes, bool sums, ScaleDtype wanted,
+Outputs fill_new(Call& call, Sizes sizes, const OptionalTensor& sums, ScaleDtype wanted,
                  const Compute& compute) {
   const ScalarType type = wanted.value_or(ScalarType::Float);
   const DType dtype = float_dtype_of({"scale_dtype"}, type);
   const Tensor codes = call.empty(sizes, ScalarType::Char);
-  const Tensor floats = call.empty(with_last_axis(sizes, sums ? 2 : 1), type);
-  Int8Rows out{call.fresh_view(codes, DType::int8), call.fresh_view(floats, dtype)};
-  out.scales.cols = 1;
-  if (sums && out.scales.rows > 0) {
-    out.sums = out.scales;
-    out.sums.data = address_of(out.scales, 0, 1);
-  }
+  const Tensor scales = call.empty(with_last_axis(sizes, 1), type);
+  Int8Rows out{call.fresh_view(codes, DType::int8), call.fresh_view(scales, dtype)};
+  if (sums) out.sums = call.column({"sums"}, *sums, sizes);
   compute(out);
-  return {codes, floats};
+  return {codes, scales};
 }
 
-Outputs quantize_op(const Tensor& x, double floor, bool sums, ScaleDtype type) {
+Outputs quantize_op(const Tensor& x, double floor, const OptionalTensor& sums, ScaleDtype type) {
   Call call({"x"}, x);
   const ConstMatrix source = call.checked_floats({"x"}, x);
   return fill_new(call, x.sizes(), sums, type, [&](const Int8Rows& out) {
@@ -41,8 +37,8 @@ Outputs quantize_op(const Tensor& x, double floor, bool sums, ScaleDtype type) {
   });
 }
 
-Outputs silu_mul_op(const Tensor& gate_up, std::optional<double> limit, double floor, bool sums,
-                    ScaleDtype type) {
+Outputs silu_mul_op(const Tensor& gate_up, std::optional<double> limit, double floor,
+                    const OptionalTensor& sums, ScaleDtype type) {
   Call call({"gate_up"}, gate_up);
   const ConstMatrix source = call.checked_floats({"gate_up"}, gate_up);
   return fill_new(
@@ -51,8 +47,8 @@ Outputs silu_mul_op(const Tensor& gate_up, std::optional<double> limit, double f
       });
 }
 
-Outputs rms_norm_op(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& residual,
-                    double epsilon, double floor, bool sums, ScaleDtype type) {
+Outputs rms_norm_op(const Tensor& x, const Tensor& weight, const OptionalTensor& residual,
+                    double epsilon, double floor, const OptionalTensor& sums, ScaleDtype type) {
   Call call({"x"}, x);
   const ConstMatrix source = call.checked_floats({"x"}, x);
   check_sizes({"weight"}, weight, {source.cols});
@@ -77,7 +73,8 @@ void implement(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   const auto define = [&](const std::string& start) {
     library.def(
-        (start + ", float floor, bool sums, ScalarType? scale_dtype) -> (Tensor, Tensor)").c_str());
+        (start + ", float floor, Tensor(b!)? sums, ScalarType? scale_dtype) -> (Tensor, Tensor)")
+            .c_str());
   };
   define("quantize_int8(Tensor x");
   define("silu_mul_quantize_int8(Tensor gate_up, float? limit");

@@ -196,10 +196,14 @@ ConstMatrix Call::dense_int8(const Name& name, const Tensor& tensor) {
   return {copy(tensor).data_ptr(), DType::int8, matrix.rows, matrix.cols};
 }
 
-Matrix Call::column(const Name& name, const Tensor& tensor, std::int64_t rows) {
-  if (tensor.numel() != rows) {
-    ops::refuse(name, "expected one value for each of ", rows, " rows, got shape ",
-                to_text(tensor.sizes()));
+Matrix Call::column(const Name& name, const Tensor& tensor, Sizes codes) {
+  if (!tensor.sizes().equals(codes.slice(0, codes.size() - 1))) {
+    check_sizes(name, tensor, with_last_axis(codes, 1));
+  }
+  const std::int64_t rows = tensor.numel();
+  if (tensor.dim() == 0) {
+    check_device(name, tensor);
+    return {tensor.data_ptr(), float_dtype_of(name, tensor.scalar_type()), 1, 1};
   }
   Matrix matrix = floats(name, tensor);
   if (matrix.cols == 1) return matrix;

@@ -93,8 +93,8 @@ class Call {
   /// A matrix that is contiguous from a multiple of 16 bytes, copied if it has to be.
   ConstMatrix dense_int8(const Name& name, const Tensor& tensor);
 
-  /// One floating-point value for each of `rows` rows, as a column.
-  Matrix column(const Name& name, const Tensor& tensor, std::int64_t rows);
+  /// One floating-point value for each row of `codes`, with or without a last axis of 1.
+  Matrix column(const Name& name, const Tensor& tensor, Sizes codes);
   Matrix indices(const Name& name, const Tensor& tensor);
   Experts experts(std::string_view name, const Tensor& codes, const Tensor& scales,
                   const Block& block);

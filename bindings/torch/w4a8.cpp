@@ -13,15 +13,19 @@ using OptionalTensor = std::optional<Tensor>;
 Int4Weight weight_of(Call& call, std::string_view name, const Tensor& packed, const Tensor& scales,
                      const OptionalTensor& group_scales, const Tensor& zeros, int64_t rows,
                      int64_t cols) {
+  const auto for_each_channel = [&](std::string_view member, const Tensor& tensor) {
+    check_sizes({name, member}, tensor, {packed.size(0)});
+    return call.floats({name, member}, tensor);
+  };
   Int4Weight weight{.packed = call.dense_int8({name, "packed"}, packed),
-                    .scales = call.floats({name, "scales"}, scales),
+                    .scales = for_each_channel("scales", scales),
                     .rows = rows,
                     .cols = cols};
   if (group_scales) {
     weight.group_scales = call.dense_int8({name, "group_scales"}, *group_scales);
     weight.group_zeros = call.dense_int8({name, "group_zeros"}, zeros);
   } else {
-    weight.zeros = call.floats({name, "zeros"}, zeros);
+    weight.zeros = for_each_channel("zeros", zeros);
   }
   return weight;
 }
@@ -33,8 +37,8 @@ auto matmul_op(const Tensor& a, const Tensor& a_scales, const OptionalTensor& a_
                const OptionalTensor& bias, bool batch_invariant, int64_t max_sms, Rest... rest) {
   Call call({"a", "codes"}, a);
   const ConstMatrix codes = call.int8({"a", "codes"}, a);
-  ConstInt8Rows activations{codes, call.column({"a", "scales"}, a_scales, codes.rows)};
-  if (a_sums) activations.sums = call.column({"a", "sums"}, *a_sums, codes.rows);
+  ConstInt8Rows activations{codes, call.column({"a", "scales"}, a_scales, a.sizes())};
+  if (a_sums) activations.sums = call.column({"a", "sums"}, *a_sums, a.sizes());
   const Int4Weight weight = weight_of(call, "b", packed, scales, group_scales, zeros, rows, cols);
   return Finisher::finish(Layer(call, a, weight, rows, bias, batch_invariant, max_sms), activations,
                           result, rest...);

@@ -94,10 +94,10 @@ def _fake_moe(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _fake_int8(
-    x: Tensor, _floor: float, sums: bool, dtype: torch.dtype | None
+    x: Tensor, _floor: float, _sums: Tensor | None, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
-    floats = x.new_empty((*x.shape[:-1], 2 if sums else 1), dtype=dtype or torch.float32)
-    return x.new_empty(x.shape, dtype=torch.int8), floats
+    scales = x.new_empty((*x.shape[:-1], 1), dtype=dtype or torch.float32)
+    return x.new_empty(x.shape, dtype=torch.int8), scales
 
 
 def _fake_silu_mul_int8(gate_up: Tensor, _limit: float | None, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo import _native
-from octavo._arguments import check_tensors, claim, wrong_type
+from octavo._arguments import FLOATS, check_choice, check_tensor, check_tensors, claim, wrong_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +43,14 @@ def quantize_int8(
     """Quantises each row of a bf16, fp16 or fp32 tensor to INT8.
 
     Args:
-        sums: Also gives each row's sum, in the scales' type.
+        sums: Also gives each row's sum, in fp32.
         scale_dtype: fp32 (the default), fp16 or bf16.
         floor: The least magnitude that a row is scaled for.
     """
     check_tensors(x=x)
-    return _rows(_native.quantize_int8(x, floor, sums, scale_dtype), sums)
+    totals = _new_sums(x, sums)
+    codes, scales = _native.quantize_int8(x, floor, totals, scale_dtype)
+    return Int8Rows(codes, scales, totals)
 
 
 def silu_mul_quantize_int8(
@@ -61,7 +63,9 @@ def silu_mul_quantize_int8(
 ) -> Int8Rows:
     """`quantize_int8` of the values that `silu_mul_quantize` computes."""
     check_tensors(gate_up=gate_up)
-    return _rows(_native.silu_mul_quantize_int8(gate_up, limit, floor, sums, scale_dtype), sums)
+    totals = _new_sums(gate_up, sums)
+    codes, scales = _native.silu_mul_quantize_int8(gate_up, limit, floor, totals, scale_dtype)
+    return Int8Rows(codes, scales, totals)
 
 
 def rms_norm_quantize_int8(
@@ -78,13 +82,22 @@ def rms_norm_quantize_int8(
     check_tensors(x=x, weight=weight)
     if residual is not None:
         claim("residual", residual)
-    options = (epsilon, floor, sums, scale_dtype)
-    return _rows(_native.rms_norm_quantize_int8(x, weight, residual, *options), sums)
+    totals = _new_sums(x, sums)
+    options = (epsilon, floor, totals, scale_dtype)
+    codes, scales = _native.rms_norm_quantize_int8(x, weight, residual, *options)
+    return Int8Rows(codes, scales, totals)
 
 
-def _rows(outputs: tuple[Tensor, Tensor], sums: bool) -> Int8Rows:
-    codes, floats = outputs
-    return Int8Rows(codes, floats[..., :1], floats[..., 1:]) if sums else Int8Rows(codes, floats)
+def _new_sums(x: Tensor, wanted: bool) -> Tensor | None:
+    """Always fp32: their term in a product nearly cancels another, which magnifies rounding."""
+    return x.new_empty((*x.shape[:-1], 1), dtype=torch.float32) if wanted else None
+
+
+def dequantize_rows(x: Int8Rows, dtype: torch.dtype) -> Tensor:
+    check_choice("x.codes", x.codes.dtype, (torch.int8,))
+    scales = x.scales[..., None] if x.scales.shape == x.shape[:-1] else x.scales
+    check_tensor("x.scales", scales, [*x.shape[:-1], 1], FLOATS)
+    return (x.codes * scales.float()).to(dtype)
 
 
 def unpack_rows(name: str, a: object) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -19,7 +19,7 @@ from octavo._arguments import (
     wrong_type,
 )
 from octavo._int4.weight import Int4Weight, dequantize_weight
-from octavo._int8 import Int8Rows
+from octavo._int8 import Int8Rows, dequantize_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ def dequantize(
         check_choice("dtype", dtype, FLOATS)
         if isinstance(x, Int4Weight):
             return dequantize_weight(x, dtype)
-        return (x.codes * x.scales.float().reshape(*x.shape[:-1], 1)).to(dtype)
+        return dequantize_rows(x, dtype)
     values: Tensor = _native.dequantize(*unpack("x", x), dtype)
     return values
 

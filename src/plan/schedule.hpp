@@ -83,7 +83,8 @@ class PersistentSchedule {
         channel_pair_(multicast == Multicast::tokens ? 1 : 0) {
     const int height = ceil_div(grid.token_tiles, 1 << token_pair_);
     const int width = ceil_div(grid.channel_tiles, 1 << channel_pair_);
-    const int even_height = ceil_div(height, ceil_div(height, band_height(grid, 1 << token_pair_)));
+    const int bands = ceil_div(height, band_height(grid, 1 << token_pair_));
+    const int even_height = (height - 1) / bands + 1;
     units_ = height * width;
     full_bands_ = height / even_height;
     band_units_ = Divisor(even_height * width);

@@ -57,6 +57,8 @@ PACKING_FAULTS = {
     r"zero_points: expected shape \[40, 2\] on cpu, got \[40, 1\]": lambda p: {1: p[1][:, :1]},
     r"zero_points: expected shape \[40\]": lambda p: {3: None},
     r"zero_points \* group_scales: expected integers from -127 to 128": lambda p: {1: p[1] + 99},
+    r"zero_points \* group_scales: expected integers": lambda p: {1: p[1] + 0.01},
+    r"zero_points \* scales: expected finite": lambda p: {1: p[2] * 0 + 8, 2: p[2] + 1e4, 3: None},
     r"scales: expected shape \[40\]": lambda p: {2: p[2][1:]},
     r"scales: expected bf16, fp16 or fp32, got Double": lambda p: {2: p[2].double()},
     "group_scales: expected integers from -128 to 127": lambda p: {3: p[3] + 127},
@@ -80,6 +82,7 @@ def test_loading_names_bad_input():
         "weight: .* got group_scales and group_zeros and zeros": {"zeros": good["scales"]},
         "weight: .* got group_zeros$": {"group_scales": None},
         r"shape: expected \(N, K\)": {"shape": (64,)},
+        r"shape: .* got \(64.0, 256\)": {"shape": (64.0, 256)},
     }.items():
         with pytest.raises(ValueError, match=complaint):
             octavo.Int4Weight(**good | change)

@@ -36,7 +36,7 @@ def assert_quantizes(got, want):
     torch.testing.assert_close(scales, exact, rtol=rounding, atol=2**-25)
     assert ((got.codes - (want / scales).clamp(-127, 127)).abs() <= 0.501).all()
     error = (got.sums - want.sum(1, keepdim=True)).abs()
-    assert (error <= rounding * want.abs().sum(1, keepdim=True) + 2**-25).all()
+    assert (error <= 3e-6 * want.abs().sum(1, keepdim=True)).all()
 
 
 @given(**ROWS)
@@ -112,6 +112,9 @@ def test_bad_input_is_named(device):
     x = torch.ones(2, 5, device=device)
     for complaint, call in {
         "x: expected bf16, fp16 or fp32, got Int": lambda: octavo.quantize_int8(x.int()),
+        r"x.scales: expected shape \[2, 1\]": lambda: octavo.dequantize(
+            octavo.Int8Rows(x.char(), x)
+        ),
         "scale_dtype: expected bf16": lambda: octavo.quantize_int8(x, scale_dtype=torch.int8),
         "floor: expected a finite": lambda: octavo.quantize_int8(x, floor=0.0),
         "gate_up: expected an even width": lambda: octavo.silu_mul_quantize_int8(x),

@@ -41,13 +41,13 @@ def test_opcheck(device, name, monkeypatch):
     grouped = (*unpack("a", a), *experts[:4])
     groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
     layout = (128, 1e-4, False, True)
-    int8 = (1e-4, True, torch.float16)
+    int8 = (1e-4, torch.zeros(5, 1, device=device), torch.float16)
     rows = unpack_rows("a", octavo.quantize_int8(x, sums=True))
     grouped_int4, plain_int4 = (
         unpack_weight(octavo.quantize_int4(octavo.dequantize(b), size)) for size in (128, None)
     )
     arguments = {
-        "quantize_int8": (x, 1e-4, False, None),
+        "quantize_int8": (x, 1e-4, None, None),
         "silu_mul_quantize_int8": (x, 7.0, *int8),
         "rms_norm_quantize_int8": (x, x[0].clone(), x.clone(), 1e-6, *int8),
         "w4a8_matmul": (*rows, *grouped_int4, torch.float16, bias),

@@ -73,6 +73,12 @@ def test_leading_axes(device):
     assert_same_bits(octavo.matmul(octavo.Int8Rows(*parts), case.b), want)
 
 
+def test_a_lone_row_with_a_lone_scale(device):
+    case = Product(1, 32, 128, device)
+    a = octavo.Int8Rows(case.a.codes[0], case.a.scales[0])
+    assert_same_bits(octavo.matmul(a, case.b), case.expected(torch.bfloat16)[0])
+
+
 def test_the_largest_sums_fit(backend_device):
     k = 131_071
 
@@ -150,8 +156,8 @@ FAULTS = {
     r"a\.codes: expected int8, got Byte": lambda c: {
         "a": replace(c["a"], codes=c["a"].codes.byte())
     },
-    r"a\.scales: expected one value for each of 4 rows": lambda c: {
-        "a": replace(c["a"], scales=c["a"].scales[1:])
+    r"a\.scales: expected shape \[4, 1\], got \[2, 2\]": lambda c: {
+        "a": replace(c["a"], scales=c["a"].scales.view(2, 2))
     },
     r"a\.sums: expected each row's sum": lambda c: _weight(
         c, group_scales=None, group_zeros=None, zeros=c["b"].scales
@@ -166,8 +172,8 @@ FAULTS = {
     r"b\.group_zeros: expected shape \[2, 64\], got \[1, 64\]": lambda c: _weight(
         c, group_zeros=c["b"].group_zeros[:1]
     ),
-    r"b\.scales: expected shape \[1, 64\], got \[1, 63\]": lambda c: _weight(
-        c, scales=c["b"].scales[1:]
+    r"b\.scales: expected shape \[64\], got \[1, 64\]": lambda c: _weight(
+        c, scales=c["b"].scales[None]
     ),
     r"b\.scales: expected a tensor on": lambda c: _weight(c, scales=c["b"].scales.to("meta")),
     r"b: expected .* K under 131072, .* got \[64, 131072\]": lambda c: _weight(

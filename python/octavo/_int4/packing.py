@@ -42,12 +42,17 @@ def pack_int4(
     if group_scales is None:
         _check_like("zero_points", zero_points, [n], codes)
         zeros = (zero_points * scales.float()).to(scales.dtype)
+        if not zeros.isfinite().all():
+            raise ValueError(
+                f"zero_points * scales: expected finite {scales.dtype} values, got others"
+            )
         return Int4Weight(packed, pad(scales, (0, rows)), zeros=pad(zeros, (0, rows)), shape=(n, k))
 
     check_tensors(group_scales=group_scales)
     for name, tensor in (("group_scales", group_scales), ("zero_points", zero_points)):
         _check_like(name, tensor, [n, (k + layout.GROUP - 1) // layout.GROUP], codes)
-    zeros = (-zero_points.double() * group_scales).round()
+    # Three decimals forgive the rounding in `unpack_int4`'s quotients, but no real fraction.
+    zeros = (-zero_points.double() * group_scales).round(decimals=3)
     _check_integers("group_scales", group_scales, -128, 127)
     _check_integers("zero_points * group_scales", -zeros, -127, 128)
     stored_scales, stored_zeros = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from octavo import _native
 from octavo._arguments import check_tensors
@@ -56,7 +56,9 @@ class Int4Weight:
             raise ValueError(f"packed: expected 2 axes, got shape {list(packed.shape)}")
         if shape is None:
             shape = (packed.shape[0], 2 * packed.shape[1])
-        if len(shape) != 2 or shape[0] < 0 or shape[1] < 0:
+        if len(shape) != 2 or not all(
+            isinstance(size, (int, SymInt)) and size >= 0 for size in shape
+        ):
             raise ValueError(f"shape: expected (N, K), got {shape!r}")
         fields = {"packed": packed, "scales": scales, "shape": (shape[0], shape[1]), **optional}
         for name, value in fields.items():

@@ -47,6 +47,10 @@ def qserve_w4a8_per_group_gemm(
     check_choice("ascales", ascales.dtype, FLOATS)
     if ascales.numel() != in_feats.shape[:-1].numel():
         raise ValueError(f"ascales: expected one for each row, got shape {list(ascales.shape)}")
+    if out_feats is not None:
+        check_tensors(out_feats=out_feats)
+        check_tensor("out_feats", out_feats, [*in_feats.shape[:-1], n], FLOATS)
+    a = Int8Rows(in_feats, ascales.reshape(in_feats.shape[:-1]))
     weight = Int4Weight(kernel, wscales, group_scales=scales_i8, group_zeros=zeros, check=False)
     dtype = torch.float16 if out_feats is None else None
-    return matmul(Int8Rows(in_feats, ascales), weight, out_dtype=dtype, out=out_feats)
+    return matmul(a, weight, out_dtype=dtype, out=out_feats)

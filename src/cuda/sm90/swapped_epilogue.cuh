@@ -60,7 +60,7 @@ class SwappedEpilogue {
     float4* staged = reinterpret_cast<float4*>(panel_) + seat_.lane;
 #pragma unroll
     for (int first = 0; first < T::kFragments; first += kPerPanel) {
-      const int count = min(kPerPanel, T::kFragments - first);
+      const int count = first + kPerPanel < T::kFragments ? kPerPanel : T::kFragments - first;
 #pragma unroll
       for (int i = 0; i < count; ++i) {
         const float* values = sums + 4 * (first + i);
