@@ -56,8 +56,7 @@ std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Expert
 
 /// `out[rows of e] = a[rows of e] * b[e]^T`, in bf16, fp16 or fp32. Rows of no expert may hold
 /// anything, and their results are not written. The blocks of `a` are one row high and as wide as
-/// those of `b`. `workspace` lies on the context's device; its contents and alignment do not
-/// matter.
+/// those of `b`. The contents and alignment of `workspace` do not matter.
 void grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& groups,
                     const Matrix& out, std::span<std::byte> workspace,
                     const GroupedOptions& options = {}, const Context& context = {});

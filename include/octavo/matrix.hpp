@@ -6,8 +6,7 @@
 
 namespace octavo {
 
-/// `fp8` is E4M3 without infinities: its largest value is 448. The wide integers hold counts and
-/// ids.
+/// `fp8` is E4M3 without infinities: its largest value is 448.
 enum class DType : std::uint8_t { fp8, bf16, fp16, fp32, int32, int64, int8 };
 
 /// A strided matrix. Strides count elements; left out, they describe packed rows.

@@ -36,8 +36,7 @@ std::string explain_matmul(const ConstInt8Rows& a, const Int4Weight& b, const Ma
 
 std::size_t linear_workspace_bytes(const ConstMatrix& x, const Int4Weight& weight);
 
-/// Quantises each row of `x` to INT8 with an fp32 scale, then multiplies. The workspace is as for
-/// FP8.
+/// Quantises each row of `x` to INT8 with an fp32 scale, then multiplies. Workspace is as for FP8.
 void linear(const ConstMatrix& x, const Int4Weight& weight, const Matrix& out,
             std::span<std::byte> workspace, const MatmulOptions& options = {},
             const Context& context = {});

@@ -14,8 +14,7 @@ namespace octavo {
 namespace {
 
 /// More tokens pass through in batches. That bounds the workspace, and the sort that every block of
-/// the dispatch repeats; by then an expert has so many rows that rereading its weights costs
-/// little.
+/// the dispatch repeats. By then, rereading the weights costs little.
 constexpr std::int64_t kMostRows = 1 << 16;
 constexpr std::int64_t kAlignment = 128;  // Rows start on cache lines, as TMA likes them.
 

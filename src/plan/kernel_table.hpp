@@ -136,8 +136,7 @@ inline constexpr std::array kGroupedKernels = {
 };
 
 /// For a tile of fewer tokens they swap the operands, and multiply the first of these many tokens
-/// that is enough. Any wider, and one warpgroup does it unswapped with less traffic in shared
-/// memory.
+/// that is enough. Any wider, and one unswapped warpgroup reads less from shared memory.
 inline constexpr std::array kNarrowTokens = {8, 16, 32};
 
 }  // namespace octavo::plan

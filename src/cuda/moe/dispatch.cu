@@ -1,8 +1,7 @@
 // Sorts the choices by expert, and quantises each token once into all of its rows.
 //
 // Every block counts all the choices for itself, which costs less than a launch to share the
-// counts. Within an expert the order of the rows may vary, but no row's result depends on its
-// place.
+// counts. The order of an expert's rows may vary, but no result depends on it.
 #include <algorithm>
 
 #include "cuda/backend.hpp"

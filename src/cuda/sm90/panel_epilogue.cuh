@@ -1,6 +1,5 @@
 // The epilogue for tiles of many tokens. Each warp passes its own rows through its own panels of
-// shared memory, so no warp waits for another, and the stores drain during the next tile's
-// mainloop.
+// shared memory, so no warp waits for another, and the stores drain during the next mainloop.
 #pragma once
 
 #include <cstddef>

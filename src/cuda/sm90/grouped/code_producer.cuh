@@ -47,10 +47,11 @@ class GroupedCodeProducer {
     const TileSource<T::kChannels> weights(params_.weights, tile.first_channel, tile.expert,
                                            tile.weights_read_once);
     const std::uint64_t policy = ptx::cache_policy(false);
-    const int own_row = static_cast<int>(blockIdx.x % 2) * rows;
+    const int own_row = cluster_rank(params_.ring) * rows;
     // Late enough that tiles start in the order of their tickets, and soon enough to hide the draw.
     constexpr int kStagesOfNotice = 6;
-    const int asking = max(tile.first_block, tile.end_block - kStagesOfNotice);
+    const int late = max(tile.first_block, tile.end_block - kStagesOfNotice);
+    const int asking = cluster_rank(params_.ring) == 0 ? late : tile.end_block;
 
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; ++block, pipeline_.advance()) {

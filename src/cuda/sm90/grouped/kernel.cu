@@ -35,8 +35,8 @@ class Consumer {
       const plan::Tile& tile = queue.pop();
       if (tile.tokens == 0) break;
       take_in_narrowest(tile);
-      __syncwarp();  // Else ptxas takes the loop for divergent, and the ring out of uniform
-                     // registers.
+      // Without this ptxas takes the loop for divergent, and the ring out of uniform registers.
+      __syncwarp();
     }
     Panels<Stage>::reclaim();
   }
@@ -93,7 +93,7 @@ __device__ __forceinline__ void produce(const GroupedParams& params, const Divis
   } else if (role == 1) {
     ScaleProducer<T> producer(params.scales, params.ring, seat);
     for (auto tile = queue.pop(); tile.tokens > 0; tile = queue.pop()) producer.load(tile);
-  } else if (role == 2 && (blockIdx.x & (params.ring.sharers - 1)) == 0) {
+  } else if (role == 2 && cluster_rank(params.ring) == 0) {
     schedule_tiles(params, division, queue);
   }
 }
@@ -128,8 +128,9 @@ __global__ void __launch_bounds__(T::kThreads, 1)
 template <int kIndex = 0>
 void launch_row(int kernel, const auto&... arguments) {
   if (kernel == kIndex) return launch<grouped_matmul<Tiling<GroupedRow<kIndex>>>>(arguments...);
-  if constexpr (kIndex + 1 < plan::kGroupedKernels.size())
+  if constexpr (kIndex + 1 < plan::kGroupedKernels.size()) {
     launch_row<kIndex + 1>(kernel, arguments...);
+  }
 }
 
 }  // namespace

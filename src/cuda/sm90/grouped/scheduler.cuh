@@ -47,8 +47,8 @@ __device__ __forceinline__ Division divide_work(const GroupedParams& params, con
           .split = schedule.split_for(mix.tickets(), clusters)};
 }
 
-/// A cluster starts on the ticket with its own number, and then draws more. Units differ
-/// in cost, and drawing keeps those that share weights together in time, and so in L2.
+/// A cluster starts on the ticket with its own number, and then draws more. Units differ in cost,
+/// and drawing keeps those that share weights together in time, and so in L2.
 __device__ __forceinline__ void schedule_tiles(const GroupedParams& params,
                                                const Division& division, TileQueue queue) {
   const int lane = WarpLanes::index();

@@ -61,8 +61,7 @@ class SplitSums {
     return {params_.counters, 1 + first_block() * Stage::kConsumerWarps + seat_.warp};
   }
 
-  /// Calls `visit` with each four of this thread's sums, and the place where `block` stores its
-  /// own.
+  /// Calls `visit` with each four of this thread's sums, and their place in `block`'s area.
   template <class T, class Visit>
   __device__ void for_each_quad(Sums<T>& sums, int block, Visit visit) const {
     constexpr int kThreads = Stage::kConsumerWarps * kWarpSize;

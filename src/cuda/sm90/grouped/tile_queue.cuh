@@ -16,6 +16,11 @@
 
 namespace octavo::gpu::sm90 {
 
+/// Block 0 of a cluster has its scheduler.
+__device__ __forceinline__ int cluster_rank(const Ring& ring) {
+  return static_cast<int>(blockIdx.x) & (ring.sharers - 1);
+}
+
 class TileQueue {
  public:
   __device__ TileQueue(const Ring& ring, const Seat& seat)
@@ -51,6 +56,7 @@ class TileQueue {
   /// Waits until the code producer has nearly finished with the tile pushed last.
   __device__ void wait_until_wanted() { ptx::wait(&shared_->wanted, place_++ % 2); }
 
+  /// Only in the scheduler's block.
   __device__ void want_next() const { ptx::arrive(&shared_->wanted); }
 
   /// The next tile. It stays in shared memory, and occupies no registers.

@@ -1,5 +1,4 @@
-// The W4A8 kernels: the FP8 kernels' schedules, ring and code producer, with consumers of their
-// own.
+// The W4A8 kernels: the FP8 kernels' schedules, ring and code producer, with other consumers.
 #include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/swapped_epilogue.cuh"
 #include "cuda/sm90/w4a8/cluster_sums.cuh"
@@ -26,8 +25,7 @@ __device__ __forceinline__ void consume(const Params& params, const Seat& seat) 
     Sums<T> results;
     factors.apply(sums, results);
     SwappedEpilogue<T>(params.output, ring.layout, seat).store(tile, results);
-    __syncwarp();  // Else ptxas takes the loop for divergent, and the ring out of uniform
-                   // registers.
+    __syncwarp();  // The next tile's factors overwrite the panel.
   });
 }
 
