@@ -83,13 +83,12 @@ class PersistentSchedule {
         channel_pair_(multicast == Multicast::tokens ? 1 : 0) {
     const int height = ceil_div(grid.token_tiles, 1 << token_pair_);
     const int width = ceil_div(grid.channel_tiles, 1 << channel_pair_);
-    const int bands = ceil_div(height, band_height(grid, 1 << token_pair_));
-    const int even_height = (height - 1) / bands + 1;
+    const int even_height = ceil_div(height, ceil_div(height, band_height(grid, 1 << token_pair_)));
     units_ = height * width;
-    full_bands_ = height / even_height;
     band_units_ = Divisor(even_height * width);
     band_height_ = Divisor(even_height);
-    last_band_height_ = Divisor(std::max(1, height % even_height));
+    full_bands_ = band_height_.quotient(height);
+    last_band_height_ = Divisor(std::max(1, band_height_.remainder(height)));
   }
 
   OCTAVO_HOST_DEVICE Tile first_tile(int block) const { return tile(block >> paired(), block); }
