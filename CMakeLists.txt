@@ -6,13 +6,19 @@ option(OCTAVO_TORCH "Build the PyTorch binding" OFF)
 option(OCTAVO_TESTS "Build the C++ tests and the tuning tool" OFF)
 option(OCTAVO_SANITIZE "Build with ASan and UBSan" OFF)
 option(OCTAVO_BARRIER_TIMEOUT "Trap, rather than hang, in a barrier that never completes" OFF)
-set(OCTAVO_PORTABLE_ARCHITECTURES "80-real;89-real;90"
-    CACHE STRING "Targets of the kernels that run on any GPU")
+set(OCTAVO_ONLY_PTX "" CACHE STRING "For tests: build all but the sm90 kernels as PTX for 80 or 89")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Toolchain)
 
 add_library(octavo STATIC
+  src/cpu/fp8_matmul.cpp
+  src/cpu/fused.cpp
+  src/cpu/host.cpp
+  src/cpu/moe.cpp
+  src/cpu/quantize.cpp
+  src/cpu/threads.cpp
+  src/cpu/w4a8_matmul.cpp
   src/ops/fused.cpp
   src/ops/grouped.cpp
   src/ops/groups.cpp
@@ -30,6 +36,8 @@ add_library(octavo STATIC
   src/plan/grouped_plan.cpp
   src/plan/matmul_plan.cpp
   src/plan/request.cpp
+  src/plan/sm80/choices.cpp
+  src/plan/steps.cpp
   src/reference/fused.cpp
   src/reference/matmul.cpp
   src/reference/moe.cpp
@@ -40,18 +48,42 @@ target_compile_features(octavo PUBLIC cxx_std_20)
 target_include_directories(octavo
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src)
+target_link_libraries(octavo PRIVATE Threads::Threads)
+
+octavo_add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  target_compile_definitions(octavo PRIVATE OCTAVO_X86)
+  octavo_add_isa(avx2 -march=x86-64-v3)
+  set(avx512 -march=x86-64-v4 -mavx512vnni -mprefer-vector-width=512)
+  octavo_add_isa(avx512 ${avx512})
+  octavo_add_isa(avx512_bf16 ${avx512} -mavx512bf16)
+endif()
 
 if(OCTAVO_HAS_CUDA)
-  octavo_add_kernels(octavo_portable "${OCTAVO_PORTABLE_ARCHITECTURES}"
+  # Each list ends with PTX, which the driver compiles for newer GPUs.
+  set(portable_architectures "80-real;89-real;90")
+  set(sm80_architectures "80-real;89")
+  if(OCTAVO_ONLY_PTX)
+    set(portable_architectures "${OCTAVO_ONLY_PTX}-virtual")
+    set(sm80_architectures "${OCTAVO_ONLY_PTX}-virtual")
+  endif()
+  octavo_add_kernels(octavo_portable "${portable_architectures}"
+    src/cuda/any_layout/fp8.cu
+    src/cuda/any_layout/w4a8.cu
     src/cuda/moe/combine.cu
     src/cuda/moe/dispatch.cu
     src/cuda/quant/dequantize.cu
     src/cuda/quant/int8.cu
     src/cuda/quant/quantize.cu
     src/cuda/quant/rms_norm.cu
-    src/cuda/quant/silu_mul.cu
-    src/cuda/sm80/any_layout.cu
-    src/cuda/sm80/w4a8_any_layout.cu)
+    src/cuda/quant/silu_mul.cu)
+  octavo_add_kernels(octavo_sm80 "${sm80_architectures}"
+    src/cuda/sm80/dense.cu
+    src/cuda/sm80/grouped.cu)
+  if(NOT OCTAVO_ONLY_PTX)
+    # An sm90 device runs these only in a test, which should see what an A100 runs.
+    target_compile_options(octavo_sm80 PRIVATE -gencode=arch=compute_80,code=sm_90)
+  endif()
   octavo_add_kernels(octavo_sm90 "90a-real"
     src/cuda/sm90/grouped/kernel.cu
     src/cuda/sm90/persistent.cu
@@ -61,6 +93,7 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/runtime/device.cpp
     src/cuda/runtime/launch.cpp
     src/cuda/runtime/tensor_map.cpp
+    src/cuda/sm80/launch.cpp
     src/cuda/sm90/grouped/launch.cpp
     src/cuda/sm90/make_params.cpp
     src/cuda/sm90/matmul.cpp)

@@ -1,4 +1,4 @@
-# Compilers, flags and the rule that builds kernels.
+# Compilers, flags and the rules that build kernels.
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -26,6 +26,8 @@ if(OCTAVO_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+find_package(Threads REQUIRED)
+
 set(OCTAVO_HAS_CUDA OFF)
 if(OCTAVO_CUDA)
   include(CheckLanguage)
@@ -38,6 +40,15 @@ if(OCTAVO_CUDA)
     message(WARNING "nvcc was not found: building Octavo for the CPU only")
   endif()
 endif()
+
+# Compiles the CPU's inner loops for one instruction set, with the flags that follow its name.
+# They must be inlined in every kind of build: see src/cpu/loops/table.hpp.
+function(octavo_add_isa name)
+  add_library(octavo_cpu_${name} OBJECT src/cpu/isa/${name}.cpp)
+  target_include_directories(octavo_cpu_${name} PRIVATE include src)
+  target_compile_options(octavo_cpu_${name} PRIVATE -O3 -fno-trapping-math -fno-math-errno -Wno-psabi ${ARGN})
+  target_sources(octavo PRIVATE $<TARGET_OBJECTS:octavo_cpu_${name}>)
+endfunction()
 
 # Compiles the sources for `architectures` into the library.
 function(octavo_add_kernels name architectures)

@@ -2,6 +2,7 @@
 #include <cstdint>
 #include <string>
 
+#include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "numeric/integer.hpp"
 #include "ops/target.hpp"
@@ -18,7 +19,18 @@ Target target_of(std::int64_t device) {
   return ops::target_of(device < 0 ? Context{} : Context::cuda(static_cast<int>(device)));
 }
 
-std::string backend(std::int64_t device) { return ops::name_of(target_of(device).backend); }
+std::string backend(std::int64_t device) { return name_of(target_of(device).backend); }
+
+std::string cpu_isa() { return name_of(target_of(-1).isa); }
+
+/// All that this processor runs.
+std::string cpu_isas() {
+  std::string names = name_of(CpuIsa::portable);
+  for (std::size_t i = 1; i <= static_cast<std::size_t>(cpu::newest_isa()); ++i) {
+    names += std::string(" ") + kCpuIsaNames.at(i);
+  }
+  return names;
+}
 
 /// The plan for contiguous operands with 128 x 128 blocks. With no device, an H100's.
 std::string plan_for_shape(std::int64_t m, std::int64_t n, std::int64_t k,
@@ -35,12 +47,16 @@ std::string plan_for_shape(std::int64_t m, std::int64_t n, std::int64_t k,
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   library.def("has_cuda() -> bool");
   library.def("backend(int device) -> str");
+  library.def("cpu_isa() -> str");
+  library.def("cpu_isas() -> str");
   library.def("plan_for_shape(int m, int n, int k, int? device) -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(octavo, CompositeExplicitAutograd, library) {
   library.impl("has_cuda", TORCH_BOX(&has_cuda));
   library.impl("backend", TORCH_BOX(&backend));
+  library.impl("cpu_isa", TORCH_BOX(&cpu_isa));
+  library.impl("cpu_isas", TORCH_BOX(&cpu_isas));
   library.impl("plan_for_shape", TORCH_BOX(&plan_for_shape));
 }
 

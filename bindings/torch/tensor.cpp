@@ -8,6 +8,7 @@
 #include "numeric/view.hpp"
 #include "octavo/error.hpp"
 #include "plan/request.hpp"
+#include "torch_threads.hpp"
 
 namespace octavo::binding {
 namespace {
@@ -68,8 +69,9 @@ void check_quantized_types(std::string_view name, const Tensor& codes, const Ten
 }
 
 Context context_of(const torch::stable::Device& device) {
-  return device.is_cuda() ? Context::cuda(device.index(), current_stream(device.index()))
-                          : Context{};
+  if (device.is_cuda()) return Context::cuda(device.index(), current_stream(device.index()));
+  static TorchThreads threads;
+  return Context::cpu(threads);
 }
 
 }  // namespace

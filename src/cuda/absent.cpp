@@ -12,6 +12,7 @@ namespace {
 }  // namespace
 
 bool is_built() { return false; }
+int device_count() { return 0; }
 
 // NOLINTBEGIN(readability-named-parameter)
 DeviceInfo device_info(int) { absent(); }
@@ -28,6 +29,11 @@ void run(const Int8Step<Gating>&, const Context&) { absent(); }
 void run(const Int8Step<Norming>&, const Context&) { absent(); }
 void run(const DispatchStep&, const Context&) { absent(); }
 void run(const CombineStep&, const Context&) { absent(); }
+void matmul_any_layout(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
+void matmul_any_layout(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
+void grouped_matmul_any_layout(const GroupedProblem&, const plan::GroupedPlan&, const Context&) {
+  absent();
+}
 void matmul_sm80(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void matmul_sm90(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void matmul_sm80(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }

@@ -14,12 +14,16 @@
 
 namespace octavo::gpu {
 
-/// Whether this build has kernels. Without them every other function here throws.
+/// Whether this build has kernels. Without them there are no devices, and all else here throws.
 bool is_built();
+
+/// 0 where there is no driver.
+int device_count();
 
 struct DeviceInfo {
   int architecture = 0;  ///< 90 for sm90.
   int sm_count = 0;
+  int shared_bytes = 0;  ///< In each SM.
 };
 
 DeviceInfo device_info(int device_index);
@@ -40,6 +44,12 @@ void run(const Int8Step<Gating>& step, const Context& context);
 void run(const Int8Step<Norming>& step, const Context& context);
 void run(const DispatchStep& step, const Context& context);
 void run(const CombineStep& step, const Context& context);
+void matmul_any_layout(const MatmulProblem& problem, const plan::MatmulPlan& plan,
+                       const Context& context);
+void matmul_any_layout(const W4A8Problem& problem, const plan::MatmulPlan& plan,
+                       const Context& context);
+void grouped_matmul_any_layout(const GroupedProblem& problem, const plan::GroupedPlan& plan,
+                               const Context& context);
 void matmul_sm80(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context);
 void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,

@@ -16,7 +16,7 @@ OCTAVO_HOST_DEVICE float silu(float x) {
   // exp(-|x|) = 2^n * exp(r). The sum's last place is 1, so the adder rounds n, and leaves n + 127
   // in the low bits. At the clamp that is 0, and so is the power.
   constexpr float kRounder = 0x1.8p23F + kFp32Bias;
-  const float t = -fminf(fabsf(x), 88.0F);
+  const float t = -(fabsf(x) < 88.0F ? fabsf(x) : 88.0F);  // `fminf` would not vectorise.
   const float rounded = fmaf(t, std::numbers::log2e_v<float>, kRounder);
   const float power = from_bits(to_bits(rounded) << kFp32MantissaBits);
   const float r = fmaf(kRounder - rounded, std::numbers::ln2_v<float>, t);
@@ -36,6 +36,11 @@ OCTAVO_HOST_DEVICE float silu(float x) {
 OCTAVO_HOST_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
 OCTAVO_HOST_DEVICE float within(float value, float limit) {
   return fabsf(value) > limit ? copysignf(limit, value) : value;
+}
+
+/// A `limit` of 0 is none.
+OCTAVO_HOST_DEVICE float gated(float gate, float up, float limit) {
+  return limit > 0 ? silu(at_most(gate, limit)) * within(up, limit) : silu(gate) * up;
 }
 
 /// A row's values, or their squares, are summed in runs of `kNormRun` values, which are dealt in

@@ -1,6 +1,7 @@
 // Portable conversions between fp32 and the narrow formats. All round to nearest even.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -31,31 +32,36 @@ class Minifloat {
  public:
   using Code = Storage;
 
+  // Both work out every case and then select, which compilers can vectorise.
+
   OCTAVO_HOST_DEVICE static Code encode(float value) {
     const std::uint32_t magnitude = to_bits(value) & kFp32Magnitude;
-    if (magnitude > kFp32Infinity) return kNan;
-    std::uint32_t code = 0;
-    if (magnitude < kSmallestNormal) {
+    const std::uint32_t odd = (magnitude >> kDroppedBits) & 1;
+    std::uint32_t code =
+        (magnitude - kRebias + (1U << (kDroppedBits - 1)) - 1 + odd) >> kDroppedBits;
+    if constexpr (kRebias != 0) {
       // The sum's last place is this format's subnormal step, so the adder does the rounding.
-      code = to_bits(from_bits(magnitude) + from_bits(kSubnormalAnchor)) - kSubnormalAnchor;
-    } else {
-      const std::uint32_t odd = (magnitude >> kDroppedBits) & 1;
-      code = (magnitude - kRebias + (1U << (kDroppedBits - 1)) - 1 + odd) >> kDroppedBits;
+      const std::uint32_t subnormal =
+          to_bits(from_bits(magnitude) + from_bits(kSubnormalAnchor)) - kSubnormalAnchor;
+      code = from_bits(magnitude) < from_bits(kSmallestNormal) ? subnormal : code;
     }
-    return static_cast<Code>((to_bits(value) >> 31 << kSignBit) | (code < kTop ? code : kTop));
+    code = (to_bits(value) >> 31 << kSignBit) | (code < kTop ? code : kTop);
+    return static_cast<Code>(std::isnan(value) ? kNan : code);
   }
 
   OCTAVO_HOST_DEVICE static float decode(Code code) {
-    const std::uint32_t magnitude = code & kNan;
-    std::uint32_t bits = (magnitude << kDroppedBits) + kRebias;
-    if (magnitude > kTop) {
-      bits = kFp32Magnitude;
-    } else if (kHasInfinity && magnitude == kTop) {
-      bits = kFp32Infinity;
-    } else if (bits < kSmallestNormal) {
-      bits = to_bits(from_bits(kSubnormalAnchor + magnitude) - from_bits(kSubnormalAnchor));
-    }
-    return from_bits(bits | (std::uint32_t{code} >> kSignBit << 31));
+    const std::uint32_t top = std::uint32_t{code} << (31 - kSignBit);
+    if constexpr (kRebias == 0) return from_bits(top);
+    std::uint32_t bits = ((top & kFp32Magnitude) >> (31 - kSignBit - kDroppedBits)) + kRebias;
+    // A subnormal is read with the least exponent, and the leading 1 that this gives it is taken
+    // away.
+    const float normal = from_bits(bits);
+    const float subnormal =
+        from_bits(bits + (1U << kFp32MantissaBits)) - from_bits(kSmallestNormal);
+    bits = to_bits(normal < from_bits(kSmallestNormal) ? subnormal : normal);
+    const float special = from_bits(((kHasInfinity ? kTop : kNan) << kDroppedBits) + kRebias);
+    bits |= normal >= special ? kFp32Infinity : 0;
+    return from_bits(bits | (top & ~kFp32Magnitude));
   }
 
  private:

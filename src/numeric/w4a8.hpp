@@ -76,9 +76,13 @@ OCTAVO_HOST_DEVICE float row_scale(float amax, float floor, DType stored) {
 
 /// A NaN gives 0. Its row's scale shows it.
 OCTAVO_HOST_DEVICE int code_of(float quotient) {
-  return std::isnan(quotient)
-             ? 0
-             : static_cast<int>(rintf(fminf(fmaxf(quotient, -kInt8Max), kInt8Max)));
+  constexpr float kRounder = 0x1.8p23F;  // The sum's last place is 1, so the adder rounds.
+  // Masks, as compilers vectorise a chain of conditions badly.
+  const std::uint32_t magnitude = to_bits(quotient) & kFp32Magnitude;
+  const std::uint32_t unless_nan = 0 - ((magnitude - kFp32Infinity - 1) >> 31);
+  const std::uint32_t clamped = magnitude < to_bits(kInt8Max) ? magnitude : to_bits(kInt8Max);
+  const float value = copysignf(from_bits(clamped & unless_nan), quotient);
+  return static_cast<int>(to_bits(value + kRounder) - to_bits(kRounder));
 }
 
 }  // namespace octavo::w4a8

@@ -1,7 +1,9 @@
 #include "ops/grouped.hpp"
 
 #include <memory>
+#include <vector>
 
+#include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "numeric/view.hpp"
 #include "ops/groups.hpp"
@@ -11,6 +13,17 @@
 
 namespace octavo {
 namespace ops {
+namespace {
+
+std::vector<MatmulProblem> parts_of(const GroupedProblem& problem) {
+  std::vector<MatmulProblem> parts;
+  for (const auto& group : read_groups(problem.groups, problem.experts, problem.all.m())) {
+    parts.push_back(problem.of(group));
+  }
+  return parts;
+}
+
+}  // namespace
 
 GroupedProblem check_experts(std::string_view name, const Experts& experts,
                              const GroupedOptions& options) {
@@ -46,12 +59,15 @@ NamedMatrix scales_of(std::string_view name, const Experts& experts) {
 void run_plan(const GroupedProblem& problem, const plan::GroupedPlan& plan, std::byte* workspace,
               const Context& context) {
   if (is_empty(problem.all.out) || problem.experts == 0) return;
+  if (plan.detour != nullptr) {
+    gpu::grouped_matmul_any_layout(problem, plan, context);
+    return;
+  }
   switch (plan.backend) {
     case Backend::reference:
-      for (const auto& group : read_groups(problem.groups, problem.experts, problem.all.m())) {
-        reference::matmul(problem.of(group));
-      }
+      for (const MatmulProblem& part : parts_of(problem)) reference::matmul(part);
       break;
+    case Backend::cpu: cpu::matmul(parts_of(problem), {plan.isa, context}); break;
     case Backend::sm80: gpu::grouped_matmul_sm80(problem, plan, context); break;
     case Backend::sm90: gpu::grouped_matmul_sm90(problem, plan, workspace, context); break;
   }

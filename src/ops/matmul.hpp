@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "octavo/context.hpp"
 #include "octavo/matmul.hpp"
@@ -49,8 +50,13 @@ MatmulProblem check_matmul(const ConstQuantized& a, const ConstQuantized& b, con
 /// Runs one of the problem's own plans.
 void run_plan(const auto& problem, const plan::MatmulPlan& plan, const Context& context) {
   if (is_empty(problem.out)) return;
+  if (plan.detour != nullptr) {
+    gpu::matmul_any_layout(problem, plan, context);
+    return;
+  }
   switch (plan.backend) {
     case Backend::reference: reference::matmul(problem); break;
+    case Backend::cpu: cpu::matmul(problem, {plan.isa, context}); break;
     case Backend::sm80: gpu::matmul_sm80(problem, plan, context); break;
     case Backend::sm90: gpu::matmul_sm90(problem, plan, context); break;
   }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "numeric/scale.hpp"
 #include "numeric/view.hpp"
@@ -16,6 +17,8 @@ void ops::run_quantize(const ConstMatrix& x, const Quantized& out, const Quantiz
   if (is_empty(x)) return;
   if (target.backend == Backend::reference) {
     reference::quantize(x, out, options);
+  } else if (target.backend == Backend::cpu) {
+    cpu::quantize(x, out, options, {target.isa, context});
   } else {
     gpu::quantize(x, out, options, context);
   }
@@ -53,6 +56,8 @@ void dequantize(const ConstQuantized& x, const Matrix& out, const Context& conte
   if (is_empty(out)) return;
   if (target.backend == Backend::reference) {
     reference::dequantize(source, out);
+  } else if (target.backend == Backend::cpu) {
+    cpu::dequantize(source, out, {target.isa, context});
   } else {
     gpu::dequantize(source, out, context);
   }

@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <optional>
 
+#include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "ops/validate.hpp"
 #include "reference/reference.hpp"
@@ -24,6 +25,8 @@ template <class Step>
 void run_step(const Step& step, const Target& target, const Context& context) {
   if (target.backend == Backend::reference) {
     reference::run(step);
+  } else if (target.backend == Backend::cpu) {
+    cpu::run(step, {target.isa, context});
   } else {
     gpu::run(step, context);
   }

@@ -1,11 +1,12 @@
 #include "ops/target.hpp"
 
-#include <array>
+#include <cstddef>
 #include <cstdlib>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "octavo/error.hpp"
 #include "ops/validate.hpp"
@@ -13,37 +14,64 @@
 namespace octavo::ops {
 namespace {
 
-std::optional<Backend> forced_backend() {
-  const char* value = std::getenv("OCTAVO_BACKEND");
+/// The value that an environment variable names, if it is set.
+template <class Enum>
+std::optional<Enum> forced(const char* variable, const auto& names) {
+  const char* value = std::getenv(variable);
   if (value == nullptr || *value == '\0') return std::nullopt;
-  for (const Backend backend : {Backend::reference, Backend::sm80, Backend::sm90}) {
-    if (std::string_view(value) == name_of(backend)) return backend;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (std::string_view(value) == names[i]) return static_cast<Enum>(i);
   }
-  refuse({"OCTAVO_BACKEND"}, "expected reference, sm80 or sm90, got '", value, "'");
+  static_assert(sizeof names / sizeof names[0] == 4);
+  refuse({variable}, "expected ", names[0], ", ", names[1], ", ", names[2], " or ", names[3],
+         ", got '", value, "'");
+}
+
+/// wgmma exists on sm90 alone: later architectures dropped it.
+bool can_run(const gpu::DeviceInfo& device, Backend backend) {
+  return backend == Backend::sm90 ? device.architecture == 90 : device.architecture >= 80;
+}
+
+/// Otherwise a test of that back end could pass on the CPU unnoticed.
+void check_some_gpu_runs(Backend backend) {
+  for (int index = 0; index < gpu::device_count(); ++index) {
+    if (can_run(gpu::device_info(index), backend)) return;
+  }
+  throw DeviceError(std::string("OCTAVO_BACKEND asks for ") + name_of(backend) + ", but " +
+                    (gpu::is_built() ? "no GPU here can run it" : "this build is CPU-only"));
+}
+
+Target cpu_target(std::optional<Backend> backend) {
+  if (backend == Backend::reference) return {};
+  if (backend && is_gpu(*backend)) check_some_gpu_runs(*backend);
+  const CpuIsa isa = forced<CpuIsa>("OCTAVO_CPU_ISA", kCpuIsaNames).value_or(cpu::fastest_isa());
+  if (isa > cpu::newest_isa()) {
+    throw DeviceError(std::string("OCTAVO_CPU_ISA asks for ") + name_of(isa) +
+                      ", but this processor runs nothing after " + name_of(cpu::newest_isa()));
+  }
+  return {.backend = Backend::cpu, .isa = isa};
+}
+
+Target gpu_target(std::optional<Backend> backend, int index) {
+  const gpu::DeviceInfo device = gpu::device_info(index);
+  const auto unable = [&](const std::string& need) {
+    return DeviceError(need + ", but device " + std::to_string(index) + " is sm" +
+                       std::to_string(device.architecture));
+  };
+  if (!can_run(device, Backend::sm80)) throw unable("Octavo needs sm80 or later");
+  const bool hopper = can_run(device, Backend::sm90);
+  if (backend == Backend::sm90 && !hopper) throw unable("OCTAVO_BACKEND asks for sm90");
+  return {.backend = hopper && backend != Backend::sm80 ? Backend::sm90 : Backend::sm80,
+          .sm_count = device.sm_count,
+          .shared_bytes = device.shared_bytes};
 }
 
 }  // namespace
 
-const char* name_of(Backend backend) {
-  constexpr std::array kNames = {"reference", "sm80", "sm90"};
-  return kNames.at(static_cast<std::size_t>(backend));
-}
-
 Target target_of(const Context& context) {
-  const std::optional<Backend> forced = forced_backend();
-  if (context.kind == DeviceKind::cpu) return {};
-
-  const gpu::DeviceInfo device = gpu::device_info(context.device_index);
-  const auto unable = [&](const std::string& need) {
-    return DeviceError(need + ", but device " + std::to_string(context.device_index) + " is sm" +
-                       std::to_string(device.architecture));
-  };
-  if (device.architecture < 80) throw unable("Octavo needs sm80 or later");
-  // wgmma exists on sm90 alone: later architectures dropped it.
-  const bool hopper = device.architecture == 90;
-  if (forced == Backend::sm90 && !hopper) throw unable("OCTAVO_BACKEND asks for sm90");
-  return {.backend = hopper && forced != Backend::sm80 ? Backend::sm90 : Backend::sm80,
-          .sm_count = device.sm_count};
+  const auto backend = forced<Backend>("OCTAVO_BACKEND", kBackendNames);
+  return context.kind == DeviceKind::cpu ? cpu_target(backend)
+                                         : gpu_target(backend, context.device_index);
 }
 
 }  // namespace octavo::ops

@@ -2,13 +2,11 @@
 #pragma once
 
 #include "octavo/context.hpp"
-#include "plan/problem.hpp"
+#include "plan/target.hpp"
 
 namespace octavo::ops {
 
 /// The device's best back end, unless `OCTAVO_BACKEND` names another for that kind of device.
 Target target_of(const Context& context);
-
-const char* name_of(Backend backend);
 
 }  // namespace octavo::ops

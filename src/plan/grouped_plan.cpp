@@ -5,16 +5,27 @@
 #include <sstream>
 
 #include "plan/matmul_plan.hpp"
-#include "plan/request.hpp"
+#include "plan/remembered.hpp"
+#include "plan/sm80/choices.hpp"
 
 namespace octavo::plan {
 namespace {
 
-const char* sm90_obstacle(const GroupedProblem& problem, const Request& request) {
+Request request_of(const GroupedProblem& problem, const Target& target) {
+  Request request = Request::of(problem.all, target);
   const bool aligned = problem.code_stride % 16 == 0 && problem.code_stride >= 0 &&
                        problem.code_stride < kTmaPitchLimit;
-  if (problem.experts > 1 && !aligned) return "the experts of b are not 16-byte aligned";
-  return request.obstacle;
+  if (problem.experts > 1 && !aligned)
+    request.obstacle = "the experts of b are not 16-byte aligned";
+  return request;
+}
+
+/// Plans as if the rows were spread evenly. The blocks take turns at whatever tiles there are.
+GroupedPlan sm80_plan(Request request, int experts) {
+  request.experts = std::clamp(experts, 1, request.m);
+  request.m = ceil_div(request.m, request.experts);
+  const sm80::Choice choice = remembered<sm80::best_choice>(request);
+  return {Route::of(request, std::int64_t{request.sms} * resident_blocks(request, choice)), choice};
 }
 
 int deepest_ring(GroupedPlan plan) {
@@ -44,43 +55,38 @@ std::size_t GroupedPlan::counter_bytes() const {
 }
 
 std::size_t GroupedPlan::workspace_bytes() const {
-  if (backend != Backend::sm90) return 0;
+  if (backend != Backend::sm90 || !is_tuned()) return 0;
   const std::size_t tile_bytes = sizeof(float) * shape().tokens * shape().channels;
   return counter_bytes() + (max_split > 1 ? blocks * tile_bytes : 0);
 }
 
 GroupedPlan plan_grouped(const GroupedProblem& problem, const Target& target) {
-  if (target.backend == Backend::reference) return {};
-  const Request request = Request::of(problem.all, target);
-  GroupedPlan plan{.backend = target.backend, .blocks = request.sms, .overlaps = !request.capped};
-  if (plan.backend == Backend::sm90) plan.detour = sm90_obstacle(problem, request);
-  if (plan.backend == Backend::sm80 || plan.detour != nullptr) {
-    constexpr int kAnyLayoutBlocksPerSm = 4;
-    plan.backend = Backend::sm80;
-    plan.blocks *= request.capped ? 1 : kAnyLayoutBlocksPerSm;
-    return plan;
-  }
+  constexpr std::int64_t kAnyLayoutBlocksPerSm = 4;
+  const Request request = request_of(problem, target);
+  GroupedPlan plan{Route::of(request, request.sms * kAnyLayoutBlocksPerSm)};
+  if (!plan.is_tuned()) return plan;
+  if (plan.backend == Backend::sm80) return sm80_plan(request, problem.experts);
   while (!reads_scales(plan.shape(), request)) ++plan.kernel;
   plan.sharers = pairs_pay(request, plan.shape()) ? 2 : 1;
-  plan.blocks -= plan.blocks % plan.sharers;
+  plan.blocks = request.sms - request.sms % plan.sharers;
   plan.stages = deepest_ring(plan);
   plan.max_split = max_split(request);
   return plan;
 }
 
 GroupedSchedule schedule_of(const GroupedProblem& problem, const GroupedPlan& plan) {
-  // The sm80 kernel takes each tile in two halves.
-  const KernelShape shape = plan.backend == Backend::sm90
-                                ? plan.shape()
-                                : coarse(Family::persistent, kGroupedTokens, kAnyLayoutTile);
+  int channels = kAnyLayoutTile;
+  if (plan.is_tuned()) {
+    channels = plan.backend == Backend::sm90 ? plan.shape().channels : plan.sm80.shape().channels;
+  }
   const MatmulProblem& all = problem.all;
-  return {problem.table(), TileGrid::of(shape, all.m(), all.n(), all.k()), plan.sharers,
-          plan.max_split};
+  return {problem.table(), TileGrid::of(kGroupedTokens, channels, all.m(), all.n(), all.k()),
+          plan.sharers, plan.max_split};
 }
 
 std::string describe(const GroupedPlan& plan) {
-  if (plan.backend == Backend::reference) return "reference";
-  if (plan.backend == Backend::sm80) return describe_any_layout(plan.blocks, plan.detour);
+  if (!plan.is_tuned()) return describe_untuned(plan);
+  if (plan.backend == Backend::sm80) return describe(plan.sm80, plan.blocks);
   std::ostringstream text;
   text << "sm90 grouped " << describe(plan.shape()) << " max_split=" << plan.max_split
        << " multicast=" << (plan.sharers > 1 ? "tokens" : "none") << " stages=" << plan.stages

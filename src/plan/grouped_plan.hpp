@@ -8,17 +8,16 @@
 #include "plan/grouped_schedule.hpp"
 #include "plan/kernel_table.hpp"
 #include "plan/problem.hpp"
+#include "plan/request.hpp"
 #include "plan/shared_layout.hpp"
+#include "plan/sm80/kernel_table.hpp"
 
 namespace octavo::plan {
 
 inline constexpr int kCounterBytes = 16;
 
-struct GroupedPlan {
-  Backend backend = Backend::reference;
-  const char* detour = nullptr;  ///< Why an sm90 device runs the sm80 kernel, if it does.
-  int blocks = 0;
-  bool overlaps = true;  ///< As in `MatmulPlan`.
+struct GroupedPlan : Route {
+  sm80::Choice sm80{};
 
   // For sm90:
   int kernel = 0;  ///< An index into `kGroupedKernels`.

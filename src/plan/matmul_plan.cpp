@@ -4,11 +4,11 @@
 #include <array>
 #include <cstdint>
 #include <limits>
-#include <optional>
 #include <sstream>
-#include <utility>
 
 #include "plan/cost_model.hpp"
+#include "plan/remembered.hpp"
+#include "plan/sm80/choices.hpp"
 
 namespace octavo::plan {
 namespace {
@@ -88,8 +88,7 @@ void for_each_split_k(const Request& request, int kernel, const TileGrid& grid, 
 template <class Visit>
 void for_each_sm90_plan(const Request& request, Visit visit) {
   const auto visit_choice = [&](const Choice& choice, int blocks) {
-    visit(MatmulPlan{
-        .backend = Backend::sm90, .blocks = blocks, .overlaps = !request.capped, .choice = choice});
+    visit(MatmulPlan{Route::of(request, blocks), choice});
   };
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     const KernelShape& shape = kKernels.at(kernel);
@@ -116,44 +115,34 @@ MatmulPlan cheapest_sm90_plan(const Request& request) {
   return best;
 }
 
-/// A search costs microseconds, and a model repeats a few shapes, so each thread remembers some.
-MatmulPlan remembered_sm90_plan(const Request& request) {
-  constexpr std::size_t kRemembered = 16;
-  thread_local std::array<std::pair<Request, MatmulPlan>, kRemembered> memory{};
-  thread_local std::size_t oldest = 0;
-  for (const auto& [known, plan] : memory) {
-    if (known == request) return plan;
-  }
-  auto& entry = memory.at(oldest++ % kRemembered);
-  entry = {request, cheapest_sm90_plan(request)};
-  return entry.second;
+MatmulPlan sm80_plan(const Request& request, const sm80::Choice& choice) {
+  const TileGrid grid = sm80::grid_of(choice, request.m, request.n, request.k);
+  return {Route::of(request, grid.paired_tiles(Multicast::none)), {}, choice};
 }
 
-/// The only plan, if no sm90 kernel can run the problem.
-std::optional<MatmulPlan> untuned_plan(const Request& request) {
-  if (request.backend == Backend::reference) return MatmulPlan{};
-  const char* obstacle = request.backend == Backend::sm90 ? request.obstacle : nullptr;
-  if (request.backend == Backend::sm90 && obstacle == nullptr) return std::nullopt;
-  const std::int64_t tiles =
-      std::int64_t{ceil_div(request.m, kAnyLayoutTile)} * ceil_div(request.n, kAnyLayoutTile);
-  return MatmulPlan{
-      .backend = Backend::sm80,
-      .detour = obstacle,
-      .blocks = static_cast<int>(std::min(tiles, request.capped ? request.sms : kMaxExtent)),
-      .overlaps = !request.capped};
+/// Every back end has one, but a GPU takes it only as a detour.
+MatmulPlan untuned_plan(const Request& request) {
+  return {Route::of(request, std::int64_t{ceil_div(request.m, kAnyLayoutTile)} *
+                                 ceil_div(request.n, kAnyLayoutTile))};
 }
 
 }  // namespace
 
 MatmulPlan best_plan(const Request& request) {
-  if (const auto plan = untuned_plan(request)) return *plan;
-  return remembered_sm90_plan(request);
+  if (const MatmulPlan plan = untuned_plan(request); !plan.is_tuned()) return plan;
+  if (request.backend == Backend::sm90) return remembered<cheapest_sm90_plan>(request);
+  return sm80_plan(request, remembered<sm80::best_choice>(request));
 }
 
 std::vector<MatmulPlan> all_plans(const Request& request) {
-  if (const auto plan = untuned_plan(request)) return {*plan};
+  if (const MatmulPlan plan = untuned_plan(request); !plan.is_tuned()) return {plan};
   std::vector<MatmulPlan> plans;
-  for_each_sm90_plan(request, [&](const MatmulPlan& plan) { plans.push_back(plan); });
+  if (request.backend == Backend::sm90) {
+    for_each_sm90_plan(request, [&](const MatmulPlan& plan) { plans.push_back(plan); });
+  } else {
+    for (const auto& choice : sm80::all_choices(request))
+      plans.push_back(sm80_plan(request, choice));
+  }
   return plans;
 }
 
@@ -167,8 +156,8 @@ std::string describe(const KernelShape& shape) {
 }
 
 std::string describe(const MatmulPlan& plan) {
-  if (plan.backend == Backend::reference) return "reference";
-  if (plan.backend == Backend::sm80) return describe_any_layout(plan.blocks, plan.detour);
+  if (!plan.is_tuned()) return describe_untuned(plan);
+  if (plan.backend == Backend::sm80) return describe(plan.sm80, plan.blocks);
   std::ostringstream text;
   const Choice& choice = plan.choice;
   constexpr std::array kMulticastNames = {"none", "tokens", "weights"};

@@ -10,6 +10,7 @@
 #include "plan/request.hpp"
 #include "plan/schedule.hpp"
 #include "plan/shared_layout.hpp"
+#include "plan/sm80/kernel_table.hpp"
 
 namespace octavo::plan {
 
@@ -27,14 +28,9 @@ struct Choice {
   SharedLayout layout() const { return shared_layout(shape(), stages, split); }
 };
 
-struct MatmulPlan {
-  Backend backend = Backend::reference;
-  const char* detour = nullptr;  ///< Why an sm90 device runs the sm80 kernel, if it does.
-  int blocks = 0;
-  /// Whether to start while the preceding kernel ends. Not under a cap on SMs: blocks that wait
-  /// for their turn would hold the SMs that the cap keeps free.
-  bool overlaps = true;
+struct MatmulPlan : Route {
   Choice choice{};  ///< For sm90.
+  sm80::Choice sm80{};
 };
 
 /// The plan that the cost model expects to be fastest.

@@ -1,4 +1,4 @@
-// What the planner is told: the work, and the device that will do it.
+// The work that the planner is told of.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,7 @@
 #include "octavo/matrix.hpp"
 #include "octavo/w4a8.hpp"
 #include "plan/groups.hpp"
+#include "plan/target.hpp"
 
 namespace octavo {
 
@@ -80,14 +81,5 @@ struct GroupedProblem {
     return part;
   }
 };
-
-enum class Backend : std::uint8_t { reference, sm80, sm90 };
-
-struct Target {
-  Backend backend = Backend::reference;
-  int sm_count = 0;
-};
-
-inline constexpr Target kH100{.backend = Backend::sm90, .sm_count = 132};
 
 }  // namespace octavo

@@ -29,6 +29,8 @@ Request request_for(const auto& problem, const Target& target) {
           .n = problem.n(),
           .k = problem.k(),
           .sms = capped ? problem.max_sms : target.sm_count,
+          .shared_bytes = target.shared_bytes,
+          .isa = target.isa,
           .capped = capped};
 }
 
@@ -68,11 +70,20 @@ bool reads_scales(const KernelShape& shape, const Request& request) {
          blocks_hold(shape.k_per_scale, request.block_cols, request.k);
 }
 
-std::string describe_any_layout(int blocks, const char* detour) {
+Route Route::of(const Request& request, std::int64_t tiles) {
+  return {.backend = request.backend,
+          .isa = request.isa,
+          .detour = is_gpu(request.backend) ? request.obstacle : nullptr,
+          .blocks = static_cast<int>(std::min(tiles, request.capped ? request.sms : kMaxExtent)),
+          .overlaps = !request.capped};
+}
+
+std::string describe_untuned(const Route& route) {
+  if (route.backend == Backend::reference) return "reference";
+  if (route.backend == Backend::cpu) return std::string("cpu ") + name_of(route.isa);
   std::ostringstream text;
-  text << "sm80 any_layout tile=" << kAnyLayoutTile << 'x' << kAnyLayoutTile << " blocks=" << blocks
-       << " workspace=0";
-  if (detour != nullptr) text << " (slow path: " << detour << ')';
+  text << "any_layout tile=" << kAnyLayoutTile << 'x' << kAnyLayoutTile
+       << " blocks=" << route.blocks << " workspace=0 (slow path: " << route.detour << ')';
   return text.str();
 }
 

@@ -35,13 +35,17 @@ struct TileGrid {
   int channel_tiles = 0;
   int k_blocks = 0;
 
-  static constexpr TileGrid of(const KernelShape& shape, int m, int n, int k) {
+  static constexpr TileGrid of(int tile_tokens, int tile_channels, int m, int n, int k) {
     return {.m = m,
-            .tile_tokens = shape.tokens,
-            .tile_channels = shape.channels,
-            .token_tiles = ceil_div(m, shape.tokens),
-            .channel_tiles = ceil_div(n, shape.channels),
+            .tile_tokens = tile_tokens,
+            .tile_channels = tile_channels,
+            .token_tiles = ceil_div(m, tile_tokens),
+            .channel_tiles = ceil_div(n, tile_channels),
             .k_blocks = ceil_div(k, kBlockK)};
+  }
+
+  static constexpr TileGrid of(const KernelShape& shape, int m, int n, int k) {
+    return of(shape.tokens, shape.channels, m, n, k);
   }
 
   /// The number of tiles, counting those beyond the edge that complete a pair.

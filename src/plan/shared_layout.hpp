@@ -5,10 +5,11 @@
 
 #include "numeric/integer.hpp"
 #include "plan/kernel_table.hpp"
+#include "plan/target.hpp"
 
 namespace octavo::plan {
 
-inline constexpr int kSharedBytesPerSm = 228 * 1024;
+inline constexpr int kSharedBytesPerSm = kH100.shared_bytes;
 inline constexpr int kReservedBytesPerBlock = 1024;
 inline constexpr int kMaxSharedBytes = kSharedBytesPerSm - kReservedBytesPerBlock;
 

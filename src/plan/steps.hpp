@@ -30,6 +30,12 @@ struct SiluMulStep {
   Quantized out;
   ConstMatrix counts;  ///< Null data where every row is wanted.
   QuantizeOptions options;
+
+  bool wants(std::int64_t row) const {
+    if (counts.data == nullptr) return true;
+    const std::int64_t capacity = out.codes.rows / counts.cols;
+    return row % capacity < load_index(counts, 0, row / capacity);
+  }
 };
 
 struct RmsNormStep {
@@ -62,6 +68,9 @@ struct DispatchStep {
     return id >= first_expert && id - first_expert < experts ? static_cast<int>(id - first_expert)
                                                              : -1;
   }
+
+  /// Fills in `offsets` and `rows`, where the host can reach them.
+  void sort_on_host() const;
 };
 
 /// Adds up each token's rows of `products`, weighted, in the order of its choices.

@@ -40,10 +40,7 @@ Row row_of(const Gating& source, std::int64_t row) {
   Row values = row_of(source.gate_up, row);
   const std::size_t width = values.size() / 2;
   for (std::size_t col = 0; col < width; ++col) {
-    const float gate = values[col];
-    const float up = values[width + col];
-    values[col] = source.limit > 0 ? silu(at_most(gate, source.limit)) * within(up, source.limit)
-                                   : silu(gate) * up;
+    values[col] = gated(values[col], values[width + col], source.limit);
   }
   values.resize(width);
   return values;
@@ -91,11 +88,7 @@ void to_int8(const auto& step) {
 
 void run(const SiluMulStep& step) {
   for (std::int64_t row = 0; row < step.out.codes.rows; ++row) {
-    if (step.counts.data != nullptr) {
-      const std::int64_t capacity = step.out.codes.rows / step.counts.cols;
-      if (row % capacity >= load_index(step.counts, 0, row / capacity)) continue;
-    }
-    to_fp8(step, row);
+    if (step.wants(row)) to_fp8(step, row);
   }
 }
 

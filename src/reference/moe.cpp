@@ -1,8 +1,5 @@
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <numeric>
-#include <vector>
 
 #include "reference/element.hpp"
 #include "reference/reference.hpp"
@@ -11,15 +8,8 @@ namespace octavo::reference {
 
 void run(const DispatchStep& step) {
   const std::int64_t choices = step.ids.cols;
-  const auto expert_of = [&](std::int64_t i) { return step.expert_of(i / choices, i % choices); };
-  std::vector<std::int32_t> next(step.experts + 1);
+  step.sort_on_host();
   for (std::int64_t i = 0; i < step.ids.rows * choices; ++i) {
-    if (expert_of(i) >= 0) ++next[expert_of(i)];
-  }
-  std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
-  std::ranges::copy(next, step.offsets);
-  for (std::int64_t i = 0; i < step.ids.rows * choices; ++i) {
-    step.rows[i] = expert_of(i) < 0 ? -1 : next[expert_of(i)]++;
     if (step.rows[i] < 0) continue;
     reference::quantize(slice_rows(step.x, i / choices, 1), slice_rows(step.out, step.rows[i], 1),
                         {});

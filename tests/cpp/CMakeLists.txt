@@ -2,8 +2,8 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_executable(octavo_tests
-  api_test.cpp grouped_api_test.cpp grouped_plan_test.cpp numeric_test.cpp plan_test.cpp validate_test.cpp
-  w4a8_api_test.cpp)
+  api_test.cpp cpu_test.cpp grouped_api_test.cpp grouped_plan_test.cpp numeric_test.cpp plan_test.cpp
+  validate_test.cpp w4a8_api_test.cpp)
 target_include_directories(octavo_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(octavo_tests PRIVATE octavo GTest::gtest_main GTest::gmock)
 if(OCTAVO_HAS_CUDA)
@@ -11,6 +11,16 @@ if(OCTAVO_HAS_CUDA)
   target_link_libraries(octavo_tests PRIVATE CUDA::cudart_static)
 endif()
 gtest_discover_tests(octavo_tests)
+
+# Each instruction set's object may share its table with the linker, and no function.
+foreach(isa portable avx2 avx512 avx512_bf16)
+  if(TARGET octavo_cpu_${isa})
+    add_test(NAME Isa.KeepsItsCodeToItself/${isa}
+      COMMAND "${CMAKE_NM}" --extern-only --defined-only "$<TARGET_OBJECTS:octavo_cpu_${isa}>")
+    set_tests_properties(Isa.KeepsItsCodeToItself/${isa} PROPERTIES
+      PASS_REGULAR_EXPRESSION " [DR] .*Kernels" FAIL_REGULAR_EXPRESSION " [TW] ")
+  endif()
+endforeach()
 
 # The example is built as a user would build it: against an installed package.
 if(NOT OCTAVO_SANITIZE)

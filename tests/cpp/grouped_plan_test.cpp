@@ -160,7 +160,7 @@ TEST(GroupedPlanner, FitsTheDeviceAndObeysTheOptions) {
     const GroupedPlan& plan = sample.plan;
     SCOPED_TRACE(describe(plan));
     kernels.insert(plan.kernel);
-    EXPECT_EQ(plan.backend, Backend::sm90);
+    EXPECT_TRUE(plan.backend == Backend::sm90 && plan.is_tuned());
     EXPECT_TRUE(plan.blocks > 0 && plan.blocks % plan.sharers == 0);
     EXPECT_TRUE(sample.problem.all.max_sms == 0 || plan.blocks <= sample.problem.all.max_sms);
     EXPECT_LE(plan.layout().bytes, kMaxSharedBytes);
@@ -169,6 +169,23 @@ TEST(GroupedPlanner, FitsTheDeviceAndObeysTheOptions) {
     EXPECT_LE(plan.workspace_bytes(), 32'000'000U);
   }
   EXPECT_EQ(kernels.size(), kGroupedKernels.size());
+}
+
+TEST(GroupedPlanner, OnSm80FitsEveryGpuAndObeysTheOptions) {
+  std::set<int> kernels;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const Sample sample(trial);
+    const MatmulProblem& all = sample.problem.all;
+    const GroupedPlan plan = plan_grouped(sample.problem, {Backend::sm80, 108, 164 * 1024});
+    SCOPED_TRACE(describe(plan));
+    kernels.insert(plan.sm80.kernel);
+    EXPECT_TRUE(plan.sm80.shape().grouped && plan.workspace_bytes() == 0);
+    EXPECT_LE(plan.sm80.shared_bytes(), 99 * 1024);
+    EXPECT_TRUE(plan.blocks > 0 &&
+                (all.max_sms == 0 || all.max_sms >= 108 || plan.blocks <= all.max_sms));
+    EXPECT_TRUE(!all.batch_invariant || plan.sm80.split == 1);
+  }
+  EXPECT_EQ(std::ssize(kernels), std::ranges::count(sm80::kKernels, true, &sm80::Kernel::grouped));
 }
 
 TEST(Mix, SpreadsEachListEvenlyUpToTheLargestCounts) {

@@ -11,6 +11,7 @@
 
 #include "plan/cost_model.hpp"
 #include "plan/matmul_plan.hpp"
+#include "plan/sm80/choices.hpp"
 
 namespace octavo::plan {
 namespace {
@@ -18,10 +19,10 @@ namespace {
 constexpr std::array<Block, 6> kBlocks = {
     {{128, 128}, {1, 128}, {64, 64}, {32, 32}, {32, 128}, {256, 512}}};
 
-/// Calls `visit(request, max_sms)` on a seeded sample of problems that sm90 can run, in each
+/// Calls `visit(request, max_sms)` on a seeded sample of problems with no obstacle, in each
 /// format.
 template <class Visit>
-void for_each_problem(Visit visit) {
+void for_each_problem(Visit visit, Backend backend = Backend::sm90) {
   std::mt19937 random(3);
   const auto up_to = [&](int bits) {
     return 1 + static_cast<int>(random() % (2U << random() % bits));
@@ -32,7 +33,8 @@ void for_each_problem(Visit visit) {
     problem.batch_invariant = random() % 4 == 0;
     problem.max_sms = random() % 3 == 0 ? up_to(7) : 0;
     SCOPED_TRACE(testing::Message() << problem.m() << " x " << problem.n() << " x " << problem.k());
-    const Target target{Backend::sm90, trial % 2 == 0 ? 132 : 1 + up_to(7)};
+    const Target target{backend, trial % 2 == 0 ? 132 : 1 + up_to(7),
+                        (100 + trial % 3 * 64) * 1024};
     visit(Request::of(problem, target), problem.max_sms);
     W4A8Problem w4a8 = W4A8Problem::of_shape(problem.m(), problem.n(), problem.k());
     w4a8.max_sms = problem.max_sms;
@@ -45,7 +47,7 @@ using Tiles = std::vector<Tile>;
 std::vector<Tiles> tiles_of_each_block(const TileGrid& grid, const MatmulPlan& plan) {
   std::vector<Tiles> blocks(plan.blocks);
   for (int block = 0; block < plan.blocks; ++block) {
-    if (plan.choice.shape().family == Family::split_k) {
+    if (plan.backend == Backend::sm90 && plan.choice.shape().splits()) {
       blocks[block] = {SplitKSchedule(grid, plan.choice.split).tile(block)};
     } else {
       PersistentSchedule(grid, plan.choice.multicast)
@@ -109,7 +111,7 @@ TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
     ASSERT_FALSE(plans.empty());
     for (const MatmulPlan& plan : plans) {
       SCOPED_TRACE(describe(plan));
-      ASSERT_EQ(plan.backend, Backend::sm90);
+      ASSERT_TRUE(plan.backend == Backend::sm90 && plan.is_tuned());
       const SharedLayout layout = plan.choice.layout();
       kernels.insert(plan.choice.kernel);
       EXPECT_LE(layout.bytes, kMaxSharedBytes);
@@ -124,6 +126,38 @@ TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
     }
   });
   EXPECT_EQ(std::ssize(kernels), kKernelCount);
+}
+
+void check_sm80_plan(const Request& request, int max_sms, const MatmulPlan& plan) {
+  const sm80::Choice& choice = plan.sm80;
+  const sm80::Layout layout = choice.layout();
+  EXPECT_TRUE(plan.backend == Backend::sm80 && plan.is_tuned());
+  EXPECT_LE(choice.shared_bytes(), 99 * 1024);
+  EXPECT_LE(choice.warps() * kWarpSize * choice.shape().registers(), 64 * 1024);
+  EXPECT_TRUE(layout.in_flight >= 1 && layout.in_flight <= sm80::kMostStagesInFlight);
+  // The swizzle works on whole addresses.
+  EXPECT_EQ((layout.ring_offset | layout.stage_bytes) % sm80::kBankBytes, 0);
+  EXPECT_TRUE(!request.capped || plan.blocks <= max_sms);
+  EXPECT_TRUE(!request.batch_invariant || choice.split == 1);
+  EXPECT_TRUE(choice.shape().is_w4a8() ||
+              blocks_hold(choice.shape().k_per_scale, request.block_cols, request.k));
+}
+
+TEST(Sm80Planner, OffersOnlyPlansThatFitEveryGpuAndCoverTheProblem) {
+  std::set<int> kernels;
+  for_each_problem(
+      [&](const Request& request, int max_sms) {
+        for (const MatmulPlan& plan : all_plans(request)) {
+          SCOPED_TRACE(describe(plan));
+          check_sm80_plan(request, max_sms, plan);
+          kernels.insert(plan.sm80.kernel);
+        }
+        const MatmulPlan best = best_plan(request);
+        const TileGrid grid = sm80::grid_of(best.sm80, request.m, request.n, request.k);
+        check_coverage(grid, request.n, tiles_of_each_block(grid, best));
+      },
+      Backend::sm80);
+  EXPECT_EQ(std::ssize(kernels), std::ranges::count(sm80::kKernels, false, &sm80::Kernel::grouped));
 }
 
 TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {
@@ -154,9 +188,11 @@ TEST(Planner, HandlesTheLargestExtents) {
   for (const auto& problem :
        {MatmulProblem::of_shape(kHuge, 1, 16), MatmulProblem::of_shape(1, kHuge, 16),
         MatmulProblem::of_shape(1, 1, kHuge)}) {
-    const MatmulPlan plan = best_plan(problem, kH100);
-    EXPECT_EQ(plan.backend, Backend::sm90);
-    EXPECT_GT(plan.blocks, 0);
+    for (const Backend backend : {Backend::sm80, Backend::sm90}) {
+      const MatmulPlan plan = best_plan(problem, {backend, kH100.sm_count, kH100.shared_bytes});
+      EXPECT_TRUE(plan.is_tuned());
+      EXPECT_GT(plan.blocks, 0);
+    }
   }
 }
 

@@ -32,14 +32,33 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(
-    params=[
-        "reference",
-        pytest.param("sm80", marks=pytest.mark.gpu),
-        pytest.param("sm90", marks=pytest.mark.hopper),
-    ]
-)
+ISAS = ["portable", "avx2", "avx512", "avx512_bf16"]
+GPU_BACKENDS = [
+    pytest.param("sm80", marks=pytest.mark.gpu),
+    pytest.param("sm90", marks=pytest.mark.hopper),
+]
+
+
+def _force(name, monkeypatch):
+    if name in ISAS:
+        if name not in torch.ops.octavo.cpu_isas().split():
+            pytest.skip(f"needs a processor with {name}")
+        monkeypatch.setenv("OCTAVO_CPU_ISA", name)
+    monkeypatch.setenv("OCTAVO_BACKEND", "cpu" if name in ISAS else name)
+    return name
+
+
+@pytest.fixture(params=ISAS)
+def cpu_isa(request, monkeypatch):
+    return _force(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request, monkeypatch):
+    return _force(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", *ISAS, *GPU_BACKENDS])
 def backend_device(request, monkeypatch):
-    """The device for each of the matmul's back ends in turn, with that back end forced."""
-    monkeypatch.setenv("OCTAVO_BACKEND", request.param)
-    return "cpu" if request.param == "reference" else "cuda"
+    """The device for each back end and instruction set in turn, with that one forced."""
+    return "cuda" if _force(request.param, monkeypatch).startswith("sm") else "cpu"

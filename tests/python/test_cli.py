@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import octavo
 from octavo._bench import contenders
-from octavo._bench.cases import SETS, DenseCase, GroupedCase, MoeCase, W4A8Case, load_cases
+from octavo._bench.cases import SETS, CpuCase, DenseCase, GroupedCase, MoeCase, W4A8Case, load_cases
 from octavo._bench.measure import measure
 from octavo._bench.report import summary
 from octavo._bench.result import Result
@@ -120,6 +120,27 @@ def test_bench_checks_each_kind_of_case_before_it_times_it(device, case, functio
     monkeypatch.setattr(octavo, function, lambda *args, **named: right(*args, **named) * 1.1)
     with pytest.raises(RuntimeError, match="a row is off by"):
         measure(case, [], torch.device(device), use_recorded=False)
+
+
+@pytest.mark.parametrize("form", ["fp8", "w4a8"])
+def test_bench_checks_the_cpu_cases_and_times_pytorch_beside_them(form, monkeypatch):
+    cpu = torch.device("cpu")
+    quantizer, layer = CpuCase("", 3, 0, 256, form), CpuCase("", 3, 64, 256, form)
+    assert set(measure(quantizer, [], cpu, use_recorded=False).live_us) == {"torch_eager"}
+    assert set(measure(layer, [], cpu, use_recorded=False).live_us) == {"torch_bf16", "torch_fp32"}
+    for case, function in [
+        (layer, "linear"),
+        (quantizer, "quantize" if form == "fp8" else "quantize_int8"),
+    ]:
+        right = getattr(octavo, function)
+        monkeypatch.setattr(octavo, function, lambda x, *rest, call=right: call(x * 1.1, *rest))
+        with pytest.raises(RuntimeError, match=r"a row is off by|differ from the formula"):
+            measure(case, [], cpu, use_recorded=False)
+
+
+def test_bench_keeps_to_one_device(capsys):
+    assert main(["bench", "--sets", "cpu_quantize", "quantize"]) == 1
+    assert "a run of their own" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "least", "most"), [("linear", 0.03, 0.045), ("moe", 0.05, 0.08)])

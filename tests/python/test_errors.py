@@ -1,6 +1,9 @@
 """Bad input gets an error that names the argument, and nothing is written."""
 
 import math
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -146,5 +149,33 @@ def test_python_types():
 
 def test_an_unknown_back_end(device, monkeypatch):
     monkeypatch.setenv("OCTAVO_BACKEND", "sm70")
-    with pytest.raises(ValueError, match="OCTAVO_BACKEND: expected reference, sm80 or sm90"):
+    with pytest.raises(ValueError, match="OCTAVO_BACKEND: expected reference, cpu, sm80 or sm90"):
         octavo.quantize(torch.ones(2, 128, device=device))
+
+
+@pytest.mark.parametrize("backend", ["sm80", "sm90"])
+def test_a_back_end_that_no_device_runs(backend):
+    script = "import octavo, torch; octavo.quantize(torch.ones(2, 128))"
+    environment = os.environ | {"OCTAVO_BACKEND": backend, "CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False
+    )
+    assert f"RuntimeError: OCTAVO_BACKEND asks for {backend}, but " in run.stderr
+
+
+def test_an_unknown_instruction_set(monkeypatch):
+    monkeypatch.setenv("OCTAVO_BACKEND", "cpu")
+    monkeypatch.setenv("OCTAVO_CPU_ISA", "mmx")
+    with pytest.raises(ValueError, match="OCTAVO_CPU_ISA: expected portable, avx2, .* got 'mmx'"):
+        octavo.quantize(torch.ones(2, 128))
+
+
+def test_an_instruction_set_that_the_processor_lacks(monkeypatch):
+    if "avx512_bf16" in torch.ops.octavo.cpu_isas():
+        pytest.skip("this processor has them all")
+    monkeypatch.setenv("OCTAVO_BACKEND", "cpu")
+    monkeypatch.setenv("OCTAVO_CPU_ISA", "avx512_bf16")
+    with pytest.raises(
+        RuntimeError, match="OCTAVO_CPU_ISA asks for avx512_bf16, but this processor"
+    ):
+        octavo.quantize(torch.ones(2, 128))

@@ -211,11 +211,9 @@ def test_checking_names_the_expert(device, groups, complaint, monkeypatch):
     assert out.isnan().all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["", "sm80"])
+@pytest.mark.usefixtures("gpu_backend")
 @pytest.mark.parametrize("groups", [groups for groups, _ in BAD_GROUPS])
-def test_bad_groups_stay_inside_the_buffers(groups, backend, monkeypatch):
-    monkeypatch.setenv("OCTAVO_BACKEND", backend)
+def test_bad_groups_stay_inside_the_buffers(groups):
     out = GuardedOutput(8, 128, torch.bfloat16, "cuda", offset=128 * 200)
     _run_on_eight_rows(groups, out.view)
     out.assert_surroundings_untouched()
@@ -234,10 +232,9 @@ def test_checking_accepts_good_groups_and_stands_aside_for_a_capture(layout, mon
     case.assert_exact(replayed)
 
 
-@pytest.mark.hopper
-def test_the_plan_says_why_it_is_slow():
+def test_the_plan_says_why_it_is_slow(gpu_backend):
     case = Grouped([3, 4], 64, 128, "cuda")
-    assert case.explain().startswith("sm90 grouped")
+    assert case.explain().startswith(f"{gpu_backend} grouped")
     apart = torch.empty(2, 64 * 128 + 8, dtype=case.b.codes.dtype, device="cuda")
     case.b = replace(case.b, codes=apart[:, :-8].view(2, 64, 128).copy_(case.b.codes))
     assert "slow path: the experts of b" in case.explain()

@@ -45,7 +45,7 @@ def test_any_layout_matmul():
     assert_exact(octavo.matmul(a, b, bias, max_sms=3), a, b, bias)
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("gpu_backend")
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize(
     ("m", "n", "k", "dtype", "max_sms"),
@@ -68,7 +68,7 @@ def _assert_exact_on_the_host(case, dtype, **options):
     assert torch.equal(case.run(dtype, **options).cpu(), case.expected().cpu().to(dtype))
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("gpu_backend")
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize(
     ("counts", "n", "k", "dtype", "max_sms"),
@@ -83,7 +83,7 @@ def test_grouped_matmul(counts, n, k, dtype, max_sms, block):
     _assert_exact_on_the_host(Grouped(counts, n, k, "cuda", block=block), dtype, max_sms=max_sms)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu_backend")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("k", [128, 101])
 def test_grouped_layouts(layout, k):
@@ -117,7 +117,7 @@ def test_moe(tokens, hidden):
     layer.assert_close(layer.run(first_expert=1, max_sms=4), first_expert=1)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu_backend")
 @pytest.mark.parametrize(
     ("m", "n", "k", "dtype", "per_channel", "max_sms"),
     [

@@ -76,13 +76,12 @@ def test_activation_blocks_may_span_rows(backend_device, block_rows, m):
     assert_exact(octavo.matmul(a, b), a, b)
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize("block", [(128, 128), *TENSOR_CORE_BLOCKS])
-def test_common_blocks_take_the_tuned_path(block):
-    assert octavo.explain_matmul(*operands(3, 200, 656, "cuda", block)).startswith("sm90")
+def test_common_blocks_take_the_tuned_path(gpu_backend, block):
+    assert octavo.explain_matmul(*operands(3, 200, 656, "cuda", block)).startswith(gpu_backend)
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("gpu_backend")
 def test_the_plan_says_why_it_is_slow():
     assert "rows of a are not" in octavo.explain_matmul(*operands(3, 8, 300, "cuda"))
     assert "multiple of 32" in octavo.explain_matmul(*operands(3, 8, 256, "cuda", (8, 8)))
@@ -195,6 +194,27 @@ def test_nan_spreads_only_along_its_row_or_column(backend_device, m):
     want = torch.zeros(m, 200, dtype=torch.bool, device=backend_device)
     want[1] = want[:, 7] = True
     assert torch.equal(octavo.matmul(a, b).isnan(), want)
+
+
+@pytest.mark.parametrize("m", [1, 256])
+@pytest.mark.parametrize("place", range(4))
+def test_every_code_multiplies_as_its_value(backend_device, m, place):
+    """Back ends widen codes by moving their bits, in a way that depends on their place in a word."""
+    codes = torch.zeros(256, 32, dtype=torch.uint8, device=backend_device)
+    codes[:, place] = torch.arange(256)
+    every = QuantizedTensor(codes.view(FP8), torch.ones(256, 1, device=backend_device), 32)
+    want = every.codes[:, place].float().expand(m, -1)
+    unit = ones(m, 32, [[1]] * m, 32, backend_device)
+    as_weights = octavo.matmul(unit, every, out_dtype=torch.float32)
+    as_tokens = octavo.matmul(every, unit, out_dtype=torch.float32).T
+    for got in (as_weights, as_tokens):
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("exponents", [(-63, -63), (58, 58), (120, -120), (-120, 120)])
+def test_scales_at_the_ends_of_their_range(backend_device, exponents):
+    a, b = (ones(3, 256, [[2.0**each] * 2] * 3, 128, backend_device) for each in exponents)
+    assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
 
 
 def test_batch_invariant_rows_do_not_depend_on_their_batch(backend_device):

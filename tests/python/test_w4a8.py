@@ -30,7 +30,7 @@ def test_any_shape_gives_the_defined_bits(
     assert_same_bits(got, case.expected(out_dtype))
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("gpu_backend")
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 4096, 4096), (61, 1056, 14336), (1030, 4640, 1152)])
 def test_every_plan_gives_the_same_bits(m, n, k, per_channel):

@@ -16,7 +16,7 @@ RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
 BYTES_PER_MICROSECOND = 3.13e6
 OPERATIONS_PER_MICROSECOND = 1.5e9
 
-SETS = (
+GPU_SETS = (
     "quantize",
     "dense_decode",
     "dense_mid",
@@ -28,6 +28,14 @@ SETS = (
     "w4a8_mid",
     "w4a8_prefill",
 )
+CPU_SETS = (
+    "cpu_quantize",
+    "cpu_fp8_decode",
+    "cpu_fp8_prefill",
+    "cpu_w4a8_decode",
+    "cpu_w4a8_prefill",
+)
+SETS = GPU_SETS + CPU_SETS
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,22 @@ class Case(ABC):
     @abstractmethod
     def label(self) -> str: ...
 
+
+@dataclass(frozen=True)
+class CpuCase(Case):
+    """A layer on bf16 activations, or their quantising alone if `n` is 0."""
+
+    m: int
+    n: int
+    k: int
+    format: str = "fp8"
+
+    @property
+    def label(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}" if self.n else f"{self.m}x{self.k} {self.format}"
+
+
+class GpuCase(Case):
     @property
     @abstractmethod
     def work(self) -> tuple[float, float]:
@@ -56,7 +80,7 @@ def _quantized_bytes(rows: int, cols: int, block: tuple[int, int]) -> int:
 
 
 @dataclass(frozen=True)
-class DenseCase(Case):
+class DenseCase(GpuCase):
     """`[m, k]` bf16 values to quantise if `n` is 0, and otherwise a matmul with bf16 output."""
 
     m: int
@@ -76,7 +100,7 @@ class DenseCase(Case):
 
 
 @dataclass(frozen=True)
-class W4A8Case(Case):
+class W4A8Case(GpuCase):
     """Per-group weights, with fp16 scales and output."""
 
     m: int
@@ -94,7 +118,7 @@ class W4A8Case(Case):
 
 
 @dataclass(frozen=True)
-class GroupedCase(Case):
+class GroupedCase(GpuCase):
     """Each expert multiplies its count of rows by `[n, k]` weights."""
 
     counts: tuple[int, ...]
@@ -113,7 +137,7 @@ class GroupedCase(Case):
 
 
 @dataclass(frozen=True)
-class MoeCase(Case):
+class MoeCase(GpuCase):
     """A whole layer. Its limit counts only the active experts' weights as bytes."""
 
     model: str
@@ -162,7 +186,15 @@ def load_cases() -> list[Case]:
         name = row.pop("set")
         m, n, k = (int(row.pop(key)) for key in ("m", "n", "k"))
         cases.append(W4A8Case(name, m, n, k, recorded_us=_times(row)))
-    return cases
+    return cases + list(_cpu_cases())
+
+
+def _cpu_cases() -> Iterator[CpuCase]:
+    for form in ("fp8", "w4a8"):
+        yield from (CpuCase("cpu_quantize", m, 0, 4096, form) for m in (256, 4096))
+        for phase, m in (("decode", 1), ("prefill", 256)):
+            for n, k in ((4096, 4096), (14336, 4096), (4096, 14336)):  # Llama-3-8B's.
+                yield CpuCase(f"cpu_{form}_{phase}", m, n, k, form)
 
 
 def _read(name: str) -> Iterator[dict[str, str]]:

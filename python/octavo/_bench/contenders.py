@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import octavo
+from octavo import _native
 from octavo._bench.operands import column_major
 from octavo._quantize import QuantizedTensor
 
@@ -21,6 +22,7 @@ Product = Callable[[], Tensor]
 Matmul = Callable[[QuantizedTensor, QuantizedTensor], Product]
 
 MODULES = {"cublaslt": "torch", "deepgemm": "deep_gemm", "flaggems": "flag_gems"}
+SM80_PEERS = ("flaggems", "qserve", "torch_bf16")  # The others need sm90.
 # These do another job, and are no peers. They show how fast the card runs at the moment.
 ANCHOR = "cublaslt_per_tensor"
 BF16 = "cublas_bf16"
@@ -28,6 +30,12 @@ BF16 = "cublas_bf16"
 
 def installed_peers() -> list[str]:
     return [peer for peer, module in MODULES.items() if importlib.util.find_spec(module)]
+
+
+def competes(peer: str, device: torch.device) -> bool:
+    """The sm80 back end is measured against what else runs on such a GPU."""
+    on_sm80 = device.type == "cuda" and _native.ops.backend(device.index or 0) == "sm80"
+    return peer in SM80_PEERS or not on_sm80
 
 
 def peer_of(contender: str) -> str:

@@ -8,7 +8,7 @@ import torch
 import octavo
 from octavo._bench import contenders
 from octavo._bench.cases import DenseCase
-from octavo._bench.operands import random_quantized, rotation, values
+from octavo._bench.operands import fp8_formula, random_quantized, rotation, values
 from octavo._bench.result import Entries, Result, WrongResultError, admit, check_rows
 from octavo._bench.timing import Call, rotation_length
 
@@ -42,9 +42,7 @@ def quantize_entries(
     x = torch.randn(case.m, case.k, dtype=torch.bfloat16, device=device)
     inputs = [x.clone() for _ in range(rotation_length(2 * x.numel()))]
     rows = slice(-(CHECKED_VALUES // case.k), None)
-    blocks = x[rows].float().unflatten(1, (-1, case.block))
-    scales = blocks.abs().amax(2).clamp_min(1e-4) * (1 / 448)
-    codes = (blocks / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(1)
+    codes, scales = fp8_formula(x[rows], case.block)
 
     def prepare(name: str, quantize: contenders.Quantizer) -> Sequence[Call]:
         got_codes, got_scales = quantize(x, case.block)

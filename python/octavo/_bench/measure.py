@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 import octavo
-from octavo._bench import contenders, dense, grouped, layer, w4a8
-from octavo._bench.cases import Case, DenseCase, GroupedCase, MoeCase, W4A8Case
+from octavo._bench import contenders, cpu, dense, grouped, layer, w4a8
+from octavo._bench.cases import Case, CpuCase, DenseCase, GroupedCase, MoeCase, W4A8Case
 from octavo._bench.operands import random_quantized
 from octavo._bench.result import Result
 from octavo._bench.timing import Call, host_microseconds, race
@@ -18,7 +18,10 @@ def measure(case: Case, peers: Sequence[str], device: torch.device, use_recorded
     recorded = dict(case.recorded_us) if use_recorded else {}
     context = (contenders.ANCHOR, contenders.BF16)
     anchors = {name: recorded.pop(name) for name in context if name in recorded}
+    recorded = {peer: time for peer, time in recorded.items() if contenders.competes(peer, device)}
     match case:
+        case CpuCase():
+            entries = cpu.entries(case, result)
         case DenseCase(n=0):
             entries = dense.quantize_entries(case, result, peers, device)
         case DenseCase():

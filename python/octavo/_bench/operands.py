@@ -9,7 +9,7 @@ from torch import Tensor
 
 import octavo
 from octavo import Int4Weight, Int8Rows
-from octavo._bench.timing import rotation_length
+from octavo._bench.timing import ROTATION_BYTES, rotation_length
 from octavo._quantize import QuantizedTensor
 
 Weight = TypeVar("Weight", bound=QuantizedTensor | Int4Weight | Tensor)
@@ -44,6 +44,13 @@ def values(x: QuantizedTensor, expert: int | None = None) -> Tensor:
     return codes.float() * scales[: codes.shape[0], : codes.shape[1]]
 
 
+def fp8_formula(x: Tensor, block: int = 128) -> tuple[Tensor, Tensor]:
+    blocks = x.float().unflatten(1, (-1, block))
+    scales = blocks.abs().amax(2).clamp_min(1e-4) * (1 / 448)
+    codes = (blocks / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes.flatten(1), scales
+
+
 def column_major(scales: Tensor, padding: int) -> Tensor:
     """A copy with each matrix's columns together, padded to a multiple of `padding`."""
     rows = scales.shape[-2]
@@ -51,9 +58,13 @@ def column_major(scales: Tensor, padding: int) -> Tensor:
     return padded.contiguous().mT[..., :rows, :]
 
 
-def rotation(weight: Weight) -> list[Weight]:
-    """Enough copies of the weight that each has left the GPU's cache before its next use."""
+def rotation(weight: Weight, total: int | None = None) -> list[Weight]:
+    """Copies of the weight that fill `total` bytes, so that each leaves the cache between uses.
+
+    The default suits a GPU. Off one, it makes a single copy.
+    """
     parts = [weight] if isinstance(weight, Tensor) else vars(weight).values()
     size = sum(part.nbytes for part in parts if isinstance(part, Tensor))
-    copies = rotation_length(size) if weight.device.type == "cuda" else 1
+    rotates = total is not None or weight.device.type == "cuda"
+    copies = rotation_length(size, total or ROTATION_BYTES) if rotates else 1
     return [copy.deepcopy(weight) for _ in range(copies)]

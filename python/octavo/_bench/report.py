@@ -19,8 +19,9 @@ def by_set(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def summary(results: Sequence[Result]) -> dict[str, float]:
     """Geometric means. A speed-up is the best peer's time over Octavo's."""
-    over_limit = [result.octavo_us / result.case.limit_us for result in results]
-    figures = {"over_limit": statistics.geometric_mean(over_limit)}
+    figures = {}
+    if over_limit := [each.octavo_us / each.limit_us for each in results if each.limit_us]:
+        figures["over_limit"] = statistics.geometric_mean(over_limit)
     if speedups := [result.speedup for result in results if result.speedup]:
         figures |= {"speedup": statistics.geometric_mean(speedups), "worst": min(speedups)}
     return figures
@@ -33,7 +34,7 @@ def as_record(results: Sequence[Result]) -> dict[str, object]:
             {
                 **{key: each for key, each in asdict(result.case).items() if key != "recorded_us"},
                 "plan": result.plan,
-                "limit_us": result.case.limit_us,
+                "limit_us": result.limit_us,
                 "octavo_us": result.octavo_us,
                 "live_us": result.live_us,
                 "recorded_us": result.recorded_us,
@@ -53,11 +54,10 @@ def show(results: Sequence[Result], host_times: Mapping[str, float], console: Co
         for column in columns + [f"{context} µs" for context in members[0].context_us]:
             table.add_column(column, justify="right")
         for result in members:
-            over_limit = result.octavo_us / result.case.limit_us
             table.add_row(
                 result.case.label,
                 f"{result.octavo_us:.2f}",
-                f"{over_limit:.2f}",
+                f"{result.octavo_us / result.limit_us:.2f}" if result.limit_us else "-",
                 *_peer(result),
                 *(f"{time:.2f}" for time in result.context_us.values()),
             )

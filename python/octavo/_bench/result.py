@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from octavo._bench.cases import Case
+from octavo._bench.cases import Case, GpuCase
 from octavo._bench.timing import Call
 
 Entries = dict[str, Sequence[Call]]
@@ -27,6 +27,10 @@ class Result:
     """From another run. Where the case has an anchor, scaled by its time now over its time then."""
     context_us: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def limit_us(self) -> float | None:
+        return self.case.limit_us if isinstance(self.case, GpuCase) else None
 
     @property
     def peers_us(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Times calls as an inference engine makes them: back to back, on weights that are not in cache."""
 
+import itertools
 import math
 import statistics
 import time
@@ -12,11 +13,12 @@ Call = Callable[[], object]
 ROTATION_BYTES = 256_000_000  # Five times an H100's L2.
 LEAST_CALLS = 8
 MOST_CALLS = 256
+LONGEST_ROUND_SECONDS = 0.2
 
 
-def rotation_length(bytes_per_copy: int) -> int:
+def rotation_length(bytes_per_copy: int, total: int = ROTATION_BYTES) -> int:
     """How many copies of an operand to cycle through, so that none is still cached."""
-    return min(max(math.ceil(ROTATION_BYTES / max(bytes_per_copy, 1)), 2), MOST_CALLS)
+    return min(max(math.ceil(total / max(bytes_per_copy, 1)), 2), MOST_CALLS)
 
 
 class GraphTimer:
@@ -51,13 +53,16 @@ class ClockTimer:
     """For the CPU, where a call returns when its work is done."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls = calls
+        self._calls = itertools.cycle(calls)
+        self._lap = len(calls)
 
     def measure(self) -> float:
-        start = time.perf_counter()
-        for call in self._calls:
-            call()
-        return (time.perf_counter() - start) * 1e6 / len(self._calls)
+        """A lap of the calls. If that is cut short, the next goes on from there."""
+        start, count, elapsed = time.perf_counter(), 0, 0.0
+        while count < self._lap and elapsed < LONGEST_ROUND_SECONDS:
+            next(self._calls)()
+            count, elapsed = count + 1, time.perf_counter() - start
+        return elapsed * 1e6 / count
 
 
 def race(

@@ -11,7 +11,15 @@ from rich.progress import track
 
 import octavo
 from octavo._bench import contenders, report
-from octavo._bench.cases import RECORDED_DEVICE, SETS, Case, DenseCase, load_cases
+from octavo._bench.cases import (
+    CPU_SETS,
+    GPU_SETS,
+    RECORDED_DEVICE,
+    SETS,
+    Case,
+    DenseCase,
+    load_cases,
+)
 from octavo._bench.measure import measure, measure_host_times
 from octavo._bench.result import Result
 from octavo._cli import common
@@ -19,7 +27,7 @@ from octavo._cli import common
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     cases = parser.add_mutually_exclusive_group()
-    cases.add_argument("--sets", nargs="+", choices=SETS, default=SETS, help="default: all")
+    cases.add_argument("--sets", nargs="+", choices=SETS, help="default: all for the best device")
     cases.add_argument(
         "--shape",
         type=common.positive,
@@ -41,18 +49,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    device = common.best_device()
+    device = _choose_device(args.sets or [])
     if args.shape:
         cases: list[Case] = [DenseCase("custom", *shape) for shape in args.shape]
-    elif device.type == "cuda":
-        cases = [case for case in load_cases() if case.set in args.sets]
     else:
-        raise RuntimeError("the benchmark's sets need a GPU; on a CPU, give a small --shape M N K")
+        sets = args.sets or (GPU_SETS if device.type == "cuda" else CPU_SETS)
+        cases = [case for case in load_cases() if case.set in sets]
     peers = _choose_peers(args.peers, device)
     args.output.mkdir(parents=True, exist_ok=True)
 
     output = common.console()
-    output.print(f"{common.describe(device)}; peers: {', '.join(peers) or 'none'}")
+    output.print(f"{common.describe(device)}; peers: {', '.join(peers) or 'built in'}")
     torch.manual_seed(0)
     use_recorded = common.device_name(device) == RECORDED_DEVICE
     results: list[Result] = []
@@ -81,9 +88,25 @@ def run(args: argparse.Namespace) -> None:
     output.print(f"Results are in {args.output}")
 
 
+def _choose_device(sets: list[str]) -> torch.device:
+    for_gpu = [name for name in sets if name in GPU_SETS]
+    if sets and not for_gpu:
+        return torch.device("cpu")
+    if len(for_gpu) < len(sets):
+        raise RuntimeError("--sets: the sets for the CPU need a run of their own")
+    device = common.best_device()
+    if for_gpu and device.type != "cuda":
+        raise RuntimeError(f"--sets: {for_gpu[0]} needs a GPU")
+    return device
+
+
 def _choose_peers(wanted: list[str] | None, device: torch.device) -> list[str]:
     available = contenders.installed_peers() if device.type == "cuda" else []
     for peer in wanted or []:
         if peer not in available:
             raise RuntimeError(f"--peers: {peer} needs a GPU and {contenders.MODULES[peer]}")
-    return available if wanted is None else wanted
+    return (
+        [peer for peer in available if contenders.competes(peer, device)]
+        if wanted is None
+        else wanted
+    )

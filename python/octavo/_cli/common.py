@@ -52,4 +52,8 @@ def native_index(device: torch.device) -> int:
 
 
 def describe(device: torch.device) -> str:
-    return f"{device_name(device)}, {_native.ops.backend(native_index(device))} back end"
+    backend = _native.ops.backend(native_index(device))
+    text = f"{device_name(device)}, {backend} back end"
+    if backend == "cpu":
+        text += f" ({_native.ops.cpu_isa()}, {torch.get_num_threads()} threads)"
+    return text

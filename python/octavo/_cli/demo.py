@@ -71,8 +71,6 @@ def run(args: argparse.Namespace) -> None:
         "error: the norm of the difference from the unquantised product, over that product's "
         "norm.\nOctavo: octavo.linear, which also quantises the activations. bf16: PyTorch."
     )
-    if device.type == "cpu":
-        output.print("The CPU runs the scalar reference, which is written for clarity, not speed.")
 
 
 def _matrix_names(path: Path) -> list[str]:

@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    built = "reference, sm80, sm90" if _native.ops.has_cuda() else "reference (built without nvcc)"
+    for_gpus = ", sm80, sm90" if _native.ops.has_cuda() else "; built without nvcc"
     print(f"octavo {octavo.__version__}, torch {torch.__version__}")
-    print(f"back ends: {built}")
+    print(f"back ends: reference, cpu ({_native.ops.cpu_isas()}){for_gpus}")
     print(f"cpu: {common.describe(torch.device('cpu'))}")
     if not torch.cuda.is_available():
         print("cuda: PyTorch finds no device")

@@ -1,4 +1,4 @@
-// Asynchronous copies between global and shared memory.
+// Asynchronous copies between global and shared memory on sm90.
 #pragma once
 
 #include <cuda.h>
@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "cuda/ptx/async_load.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/shared.cuh"
 
@@ -80,12 +81,6 @@ __device__ __forceinline__ void store_box(const BoxAt& box, const void* shared) 
 /// Waits until this thread's `store_box` calls have read their shared memory.
 __device__ __forceinline__ void wait_for_store_reads() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
-}
-
-/// Unlike TMA, this takes any address.
-__device__ __forceinline__ void load_word(void* shared, const void* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
-               : "memory");
 }
 
 /// Arrives once this thread's `load_word` calls have landed.

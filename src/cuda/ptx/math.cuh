@@ -1,4 +1,4 @@
-// Arithmetic instructions that CUDA C++ does not expose. All need sm80.
+// Arithmetic instructions that CUDA C++ does not expose.
 #pragma once
 
 #include <cstdint>
@@ -28,6 +28,24 @@ __device__ __forceinline__ void mma_int8(int (&sums)[4], const std::uint32_t (&a
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+/// The same in FP8, which needs sm89.
+__device__ __forceinline__ void mma_fp8(float (&sums)[4], const std::uint32_t (&a)[4],
+                                        const std::uint32_t (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+/// Any function of three bits, given as its result for 0xF0, 0xCC and 0xAA.
+template <int kTable>
+__device__ __forceinline__ std::uint32_t bitwise(std::uint32_t a, std::uint32_t b,
+                                                 std::uint32_t c) {
+  std::uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(result) : "r"(a), "r"(b), "r"(c), "n"(kTable & 0xFF));
+  return result;
 }
 
 /// Four values clamped to int8, the first in the low byte.

@@ -1,4 +1,4 @@
-// Shared-memory addresses and stores on sm90.
+// Shared-memory addresses, loads and stores. From `peer_address` on, they need sm90.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,15 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
 template <class T>
 __device__ __forceinline__ T* shared_pointer(std::uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// Lane `l` names row `l % 8` of matrix `l / 8`, which is 16 bytes. It receives, from each matrix,
+/// word `l % 4` of row `l / 4`.
+__device__ __forceinline__ void load_matrices(std::uint32_t (&words)[4], std::uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
 }
 
 /// The same place in the shared memory of the cluster's block `rank`.

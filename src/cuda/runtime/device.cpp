@@ -23,6 +23,7 @@ std::vector<DeviceInfo> query_devices() {
   for (int index = 0; DeviceInfo& device : devices) {
     device.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
                           attribute(cudaDevAttrComputeCapabilityMinor, index);
+    device.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index);
     device.sm_count = attribute(cudaDevAttrMultiProcessorCount, index++);
   }
   return devices;
@@ -48,6 +49,13 @@ const ContextFunctions& contexts() {
 }  // namespace
 
 bool is_built() { return true; }
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return std::min(count, kMaxDevices);
+  cudaGetLastError();
+  return 0;
+}
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;

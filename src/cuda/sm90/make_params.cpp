@@ -31,23 +31,8 @@ Operand make_operand(const ConstMatrix& codes, int tile_rows, bool multicast, co
           .multicast = multicast};
 }
 
-Scales make_scales(const MatmulProblem& problem, const plan::KernelShape& shape,
-                   std::int64_t expert_stride) {
-  const int block_cols = static_cast<int>(problem.b.block.cols);
-  return {.tokens = problem.a.scales,
-          .weights = problem.b.scales,
-          .expert_stride = expert_stride,
-          .channels = problem.n(),
-          .tokens_per_block = Divisor(static_cast<int>(problem.a.block.rows)),
-          .channels_per_block = Divisor(static_cast<int>(problem.b.block.rows)),
-          .steps_per_scale = Divisor(ceil_div(block_cols, shape.k_per_scale))};
-}
-
 Output make_output(const Matrix& out, const ConstMatrix& bias) {
-  return {.matrix = out,
-          .bias = bias,
-          .aligned_quads = has_aligned_rows(out, 4 * size_of(out.dtype)),
-          .aligned_octets = tma_can_write(out)};
+  return {Destination::of(out, bias), tma_can_write(out)};
 }
 
 PanelOutput make_panel_output(const MatmulProblem& problem, const plan::KernelShape& shape) {

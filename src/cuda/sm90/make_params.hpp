@@ -9,8 +9,6 @@ namespace octavo::gpu::sm90 {
 
 Operand make_operand(const ConstMatrix& codes, int tile_rows, bool multicast,
                      const Stack& stack = {}, const Lines& lines = kByteLines);
-Scales make_scales(const MatmulProblem& problem, const plan::KernelShape& shape,
-                   std::int64_t expert_stride = 0);
 Output make_output(const Matrix& out, const ConstMatrix& bias);
 PanelOutput make_panel_output(const MatmulProblem& problem, const plan::KernelShape& shape);
 

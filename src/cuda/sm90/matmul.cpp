@@ -58,7 +58,7 @@ void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context) {
   const Launch launch(problem, problem.b.codes, sm90::kByteLines, plan, context);
   const plan::KernelShape& shape = plan.choice.shape();
-  const sm90::Scales scales = sm90::make_scales(problem, shape);
+  const Scales scales = Scales::of(problem, shape.k_per_scale);
   if (shape.splits()) {
     launch(sm90::SplitKParams{launch.inputs, sm90::make_output(problem.out, problem.bias), scales,
                               launch.split_k()});

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "cuda/operands.hpp"
 #include "cuda/runtime/launch.hpp"
 #include "numeric/integer.hpp"
 #include "octavo/matrix.hpp"
@@ -37,16 +38,6 @@ struct Operand {
   bool multicast;  ///< Each block of a pair loads half of a whole tile for both.
 };
 
-struct Scales {
-  ConstMatrix tokens;
-  ConstMatrix weights;
-  std::int64_t expert_stride;
-  int channels;
-  Divisor tokens_per_block;
-  Divisor channels_per_block;
-  Divisor steps_per_scale;  ///< Scaling steps along K that one scale block spans.
-};
-
 struct Ring {
   plan::SharedLayout layout;
   int sharers;  ///< 2 if either operand is multicast, and otherwise 1.
@@ -60,11 +51,8 @@ struct Inputs {
   bool weights_read_once;
 };
 
-struct Output {
-  Matrix matrix;
-  ConstMatrix bias;     ///< Null data where there is none.
-  bool aligned_quads;   ///< Four channels can be stored at once.
-  bool aligned_octets;  ///< It is 16-bit, and eight can, by TMA too.
+struct Output : Destination {
+  bool aligned_octets;  ///< It is 16-bit, and eight channels can be stored at once.
 };
 
 struct PanelOutput : Output {

@@ -14,7 +14,7 @@ void grouped_matmul_sm90(const GroupedProblem& problem, const plan::GroupedPlan&
       .token_boxes = {},
       .weights = sm90::make_operand(all.b.codes, shape.channels, false, experts),
       .output = sm90::make_panel_output(all, shape),
-      .scales = sm90::make_scales(all, shape, problem.scale_stride),
+      .scales = Scales::of(all, shape.k_per_scale, problem.scale_stride),
       .ring = {plan.layout(), plan.sharers},
       .schedule = schedule_of(problem, plan),
       .counters = workspace,

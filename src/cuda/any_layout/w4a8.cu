@@ -125,7 +125,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void matmul_sm80(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context) {
+void matmul_any_layout(const W4A8Problem& problem, const plan::MatmulPlan& plan,
+                       const Context& context) {
   const LaunchShape shape{.blocks = plan.blocks, .threads = kThreads, .overlaps = plan.overlaps};
   launch<any_layout_w4a8>(Params{problem, ceil_div(problem.m(), kSide)}, shape,
                           DeviceScope(context.device_index), context.stream);

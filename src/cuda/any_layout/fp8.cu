@@ -154,15 +154,15 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void matmul_sm80(const MatmulProblem& problem, const plan::MatmulPlan& plan,
-                 const Context& context) {
+void matmul_any_layout(const MatmulProblem& problem, const plan::MatmulPlan& plan,
+                       const Context& context) {
   const LaunchShape shape{.blocks = plan.blocks, .threads = kThreads, .overlaps = plan.overlaps};
   launch<any_layout_matmul>(DenseParams{problem, ceil_div(problem.m(), kSide)}, shape,
                             DeviceScope(context.device_index), context.stream);
 }
 
-void grouped_matmul_sm80(const GroupedProblem& problem, const plan::GroupedPlan& plan,
-                         const Context& context) {
+void grouped_matmul_any_layout(const GroupedProblem& problem, const plan::GroupedPlan& plan,
+                               const Context& context) {
   const LaunchShape shape{.blocks = plan.blocks, .threads = kThreads, .overlaps = plan.overlaps};
   launch<any_layout_grouped_matmul>(GroupedParams{problem, schedule_of(problem, plan)}, shape,
                                     DeviceScope(context.device_index), context.stream);

@@ -1,0 +1,45 @@
+// The CPU back end's entry points. Arguments are already validated, and never empty.
+#pragma once
+
+#include <span>
+
+#include "octavo/context.hpp"
+#include "plan/problem.hpp"
+#include "plan/steps.hpp"
+
+namespace octavo::cpu {
+
+/// The last instruction set that this processor and this build both have.
+CpuIsa newest_isa();
+
+/// The one to use unless another is asked for.
+CpuIsa fastest_isa();
+
+struct Kernels;
+
+/// What a call runs on.
+struct Host {
+  Host(CpuIsa isa, const Context& context);
+
+  const Kernels& kernels;
+  Executor& executor;
+};
+
+void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options,
+              const Host& host);
+void dequantize(const ConstQuantized& x, const Matrix& out, const Host& host);
+
+/// The problems differ only in their rows and their data, as a grouped matmul's parts do.
+void matmul(std::span<const MatmulProblem> problems, const Host& host);
+inline void matmul(const MatmulProblem& problem, const Host& host) { matmul({&problem, 1}, host); }
+void matmul(const W4A8Problem& problem, const Host& host);
+
+void run(const SiluMulStep& step, const Host& host);
+void run(const RmsNormStep& step, const Host& host);
+void run(const Int8Step<ConstMatrix>& step, const Host& host);
+void run(const Int8Step<Gating>& step, const Host& host);
+void run(const Int8Step<Norming>& step, const Host& host);
+void run(const DispatchStep& step, const Host& host);
+void run(const CombineStep& step, const Host& host);
+
+}  // namespace octavo::cpu

@@ -1,0 +1,59 @@
+// AVX2, FMA and F16C. portable.cpp says what each member means.
+#include <immintrin.h>
+
+#include <cstdint>
+#include <utility>
+
+#include "cpu/loops/table.hpp"
+
+namespace octavo::cpu {
+namespace {
+
+struct Avx2 {
+  using Floats = Vector<float, 32>;
+  using Words = Vector<std::uint32_t, 32>;
+  using Shorts = Vector<std::uint16_t, 32>;
+
+  static constexpr int kFp8Tokens = 3;
+  static constexpr int kW4A8Tokens = 4;
+
+  static std::pair<Floats, Floats> decode(const std::uint8_t* codes) {
+    const auto halves =
+        __m256i(to_small_halves(Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(codes)))));
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+            _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+  }
+
+  static constexpr int kValuesPerWord = 1;
+  static void store_words(float* words, Floats low, Floats high) {
+    _mm256_store_ps(words, low);
+    _mm256_store_ps(words + 8, high);
+  }
+
+  static Floats add_products(Floats sums, Floats a, Floats b) {
+    return _mm256_fmadd_ps(a, b, sums);
+  }
+
+  static Floats add_scaled(Floats sums, Floats partial, float scale) {
+    return add_products(sums, partial, broadcast<Floats>(scale));
+  }
+
+  /// As two sums of 16 bits.
+  static Words add_byte_products(Words partial, Words codes, Words tokens) {
+    return Words(Shorts(partial) + Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(tokens))));
+  }
+
+  static std::uint32_t scale_word(std::int8_t scale) {
+    return static_cast<std::uint16_t>(scale) * 0x1'0001U;
+  }
+
+  static Words add_scaled(Words sums, Words partial, Words scales) {
+    return sums + Words(_mm256_madd_epi16(__m256i(partial), __m256i(scales)));
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx2Kernels = kernels_for<Avx2>();
+
+}  // namespace octavo::cpu

@@ -1,0 +1,76 @@
+// For any little-endian processor. This file also says what each instruction set must provide.
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <utility>
+
+#include "cpu/loops/table.hpp"
+
+namespace octavo::cpu {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+consteval std::array<float, 256> small_values() {
+  std::array<float, 256> values{};
+  for (int code = 0; code < 128; ++code) {
+    const int exponent = code / 8;
+    const int steps = exponent == 0 ? code : (8 + code % 8) << (exponent - 1);
+    values[code] = static_cast<float>(steps) * 0x1p-9F / 256;
+    values[128 + code] = -values[code];
+  }
+  values[127] = values[255] = __builtin_nanf("");
+  return values;
+}
+
+struct Portable {
+  using Floats = Vector<float, 16>;
+  using Words = Vector<std::uint32_t, 32>;
+
+  /// The most tokens whose sums stay in registers.
+  static constexpr int kFp8Tokens = 2;
+  static constexpr int kW4A8Tokens = 2;
+
+  /// Two vectors of FP8 codes, at 1/256 of their values.
+  static std::pair<Floats, Floats> decode(const std::uint8_t* codes) {
+    static constexpr auto kValues = small_values();
+    const auto at = [&](int i) { return kValues[codes[i]]; };
+    return {Floats{at(0), at(1), at(2), at(3)}, Floats{at(4), at(5), at(6), at(7)}};
+  }
+
+  /// Values are kept in the form that `add_products` takes.
+  static constexpr int kValuesPerWord = 1;
+  static void store_words(float* words, Floats low, Floats high) {
+    store_at(words, low);
+    store_at(words + 4, high);
+  }
+
+  static Floats add_products(Floats sums, Floats a, Floats b) { return sums + a * b; }
+  static Floats add_scaled(Floats sums, Floats partial, float scale) {
+    return sums + partial * scale;
+  }
+
+  /// Each word of `partial` gains its four unsigned `codes` times its four signed `tokens`. How it
+  /// holds them matters only to `add_scaled`: here, as two sums of 16 bits.
+  static Words add_byte_products(const Words& partial, const Words& codes, const Words& tokens) {
+    using Shorts = Vector<std::int16_t, sizeof(Words)>;
+    using Bits = Vector<std::uint16_t, sizeof(Words)>;
+    const Shorts even = Shorts(codes & 0x00FF'00FF) * (Shorts(Bits(tokens) << 8) >> 8);
+    const Shorts odd = (Shorts(codes) >> 8) * (Shorts(tokens) >> 8);
+    return Words(Shorts(partial) + even + odd);
+  }
+
+  /// A group's scale, in the form that `add_scaled` takes.
+  static std::uint32_t scale_word(std::int8_t scale) { return static_cast<std::uint32_t>(scale); }
+
+  static Words add_scaled(const Words& sums, const Words& partial, const Words& scales) {
+    using Ints = Vector<std::int32_t, sizeof(Words)>;
+    return sums + Words((Ints(partial << 16) >> 16) + (Ints(partial) >> 16)) * scales;
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kPortableKernels = kernels_for<Portable>();
+
+}  // namespace octavo::cpu

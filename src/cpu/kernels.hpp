@@ -1,0 +1,111 @@
+// The inner loops, which are compiled once for each instruction set. All else is compiled once.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "numeric/w4a8.hpp"
+#include "octavo/matrix.hpp"
+
+namespace octavo::cpu {
+
+inline constexpr int kLineBytes = 64;
+
+/// Where some neighbouring elements of a row start.
+struct At {
+  std::int64_t row = 0;
+  std::int64_t col = 0;
+};
+
+/// Every instruction set gives the reference's bits.
+struct RowKernels {
+  void (*load)(const ConstMatrix& source, At at, std::span<float> values);
+  void (*store)(const Matrix& out, At at, std::span<const float> values);
+  /// Stores `value / scale` as FP8 or INT8.
+  void (*encode)(const Matrix& codes, At at, std::span<const float> values, float scale);
+  float (*amax)(std::span<const float> values, float so_far);
+  /// In the order that activation.hpp states.
+  float (*sum)(std::span<const float> values);
+  float (*sum_of_squares)(std::span<const float> values);
+  void (*gate)(std::span<float> gates, const float* ups, float limit);
+  void (*add_weighted)(std::span<float> sums, const float* values, float weight);
+};
+
+// FP8 is multiplied as dot products, with vectors along K. A *segment* of K lies within one block
+// of scales, and a *span* is a few segments.
+inline constexpr int kSegmentCols = 128;
+inline constexpr int kSegmentAlignment = 32;  ///< Segments are padded with zeros to a multiple.
+inline constexpr int kSpanSegments = 8;
+inline constexpr int kSpanCols = kSpanSegments * kSegmentCols;
+inline constexpr int kStripChannels = 4;
+
+/// A row's span, in a format that the instruction set multiplies.
+struct alignas(kLineBytes) WideSpan {
+  std::array<float, kSpanCols> words;
+  std::array<float, kSpanSegments> scales;
+};
+
+struct Fp8Strip {
+  const WideSpan* channels;  ///< `kStripChannels` of them.
+  const WideSpan* tokens;
+  int token_count;
+  int segments;
+  int segment_cols;
+  float* sums;  ///< The first token's, for these channels. They are added to.
+  std::ptrdiff_t sums_stride;
+};
+
+struct Fp8Kernels {
+  /// `count` is a multiple of `kSegmentAlignment`. As many bytes at `upcoming` are prefetched.
+  void (*widen_weights)(const std::uint8_t* codes, int count, const std::uint8_t* upcoming,
+                        WideSpan& out);
+  void (*widen_tokens)(const std::uint8_t* codes, int count, WideSpan& out);
+  /// A result's bits depend on no other token or channel.
+  void (*multiply)(const Fp8Strip& strip);
+};
+
+/// A token's share of a group. Each word of four codes lies where a line of packed weights has the
+/// same values of K, and so twice: the line's neighbouring words belong to two channels.
+struct alignas(kLineBytes) TokenGroup {
+  std::array<std::uint32_t, 2 * w4a8::kGroupCols / 4> words;
+};
+
+/// 32 channels over all of K.
+struct W4A8Strip {
+  const std::uint8_t* packs;
+  const std::uint8_t* end_of_weights;
+  const std::int8_t* scales;  ///< The first group's. Null for per-channel weights.
+  const std::int8_t* zeros;
+  std::ptrdiff_t scale_stride;
+  std::ptrdiff_t zero_stride;
+  int groups;
+  const TokenGroup* tokens;        ///< `[token_count, groups]`
+  const std::int32_t* token_sums;  ///< Likewise.
+  int token_count;
+  std::int32_t* sums;  ///< The first token's, for these channels. They are overwritten.
+  std::ptrdiff_t sums_stride;
+};
+
+struct W4A8Kernels {
+  /// Returns the sum of the group's codes.
+  std::int32_t (*arrange)(const std::int8_t* codes, TokenGroup& out);
+  void (*multiply)(const W4A8Strip& strip);
+  /// Turns `biases` into results. `zeros` is null for per-group weights.
+  void (*finish)(std::span<float> biases, const std::int32_t* sums, const float* scales,
+                 const float* zeros, float token_scale, float row_sum);
+};
+
+struct Kernels {
+  RowKernels rows;
+  Fp8Kernels fp8;
+  W4A8Kernels w4a8;
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+extern const Kernels kAvx512Bf16Kernels;
+
+}  // namespace octavo::cpu

@@ -1,0 +1,46 @@
+// A thread's own asynchronous copies from global to shared memory, on sm80 and later.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/shared.cuh"
+
+namespace octavo::gpu::ptx {
+
+__device__ __forceinline__ void load_word(std::uint32_t shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
+}
+
+__device__ __forceinline__ void load_word(void* shared, const void* global) {
+  load_word(shared_address(shared), global);
+}
+
+inline constexpr int kChunkBytes = 16;
+
+__device__ __forceinline__ void load_chunk(std::uint32_t shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+}
+
+/// Reads only the first `bytes`, and fills the rest with zeros. That takes four more instructions.
+__device__ __forceinline__ void load_chunk(std::uint32_t shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
+/// Closes a batch of this thread's loads, which may be empty.
+__device__ __forceinline__ void commit_loads() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits for all but this thread's latest `batches`. The instruction takes only a constant.
+template <int kMost, int kLeast = 0>
+__device__ __forceinline__ void wait_for_loads_but(int batches) {
+  if (kLeast == kMost || batches == kLeast) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kLeast) : "memory");
+  } else if constexpr (kLeast < kMost) {
+    wait_for_loads_but<kMost, kLeast + 1>(batches);
+  }
+}
+
+}  // namespace octavo::gpu::ptx

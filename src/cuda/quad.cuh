@@ -1,0 +1,43 @@
+// Four neighbouring channels, in matrices of any type and strides.
+#pragma once
+
+#include "cuda/element.cuh"
+#include "cuda/operands.hpp"
+
+namespace octavo::gpu {
+
+using Quad = Pack<float, 4>;
+
+/// From a matrix of one row, which may have null data. Channels past its end repeat the last.
+__device__ __forceinline__ Quad load_quad(const ConstMatrix& row, int channel, float absent) {
+  Quad quad{{absent, absent, absent, absent}};
+  if (row.data == nullptr) return quad;
+  with_float_type(row.dtype, [&]<class T>(T) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      quad.values[i] =
+          static_cast<float>(*element<T>(row, 0, min(channel + i, static_cast<int>(row.cols) - 1)));
+    }
+  });
+  return quad;
+}
+
+/// Stores the channels that exist. `first` is the first one's place in the output.
+template <class T>
+__device__ __forceinline__ void store_quad(const Destination& output, T* first, int channel,
+                                           const Quad& quad) {
+  const int count = static_cast<int>(output.matrix.cols) - channel;
+  Pack<T, 4> results;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) results.values[i] = static_cast<T>(quad.values[i]);
+  if (output.aligned_quads && count >= 4) {
+    *reinterpret_cast<Pack<T, 4>*>(first) = results;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) first[i * output.matrix.col_stride] = results.values[i];
+  }
+}
+
+}  // namespace octavo::gpu

@@ -1,0 +1,132 @@
+// Rows of one-byte codes, from global memory through a stage to mma.sync's operands.
+//
+// A stage holds 128 bytes of each row. Chunk `c` of row `r` lies in place `c ^ r % 8`, so that a
+// row's chunks, which are written together, and eight rows' chunks, which are read together, all
+// fall in different banks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/ptx/async_load.cuh"
+#include "cuda/sm80/tiling.cuh"
+
+namespace octavo::gpu::sm80 {
+
+using ptx::kChunkBytes;
+
+__device__ __forceinline__ std::uint32_t place_of(unsigned row, unsigned chunk) {
+  return row * kBlockK + (chunk ^ row % 8) * kChunkBytes;
+}
+
+/// From the place of a chunk, that of the one `rows` below it and `chunks` after it. The sum of the
+/// two rows' numbers must not carry within their low three bits, nor that of the chunks'.
+__device__ __forceinline__ std::uint32_t moved(std::uint32_t place, int rows, int chunks) {
+  return (place ^ (chunks ^ rows % 8) * kChunkBytes) + rows * kBlockK;
+}
+
+/// Copies `count` rows. Those after them keep stale codes, which reach only results that are never
+/// stored. Several warps can share the work, by taking turns at eight rows.
+template <int kMostTurns, int kWarps = 1>
+class RowLoader {
+ public:
+  __device__ RowLoader(const ConstMatrix& codes, const std::byte* first, int count, int lane,
+                       int warp = 0)
+      : codes_(codes), k_(lane % 8 * kChunkBytes) {
+    const int row = 8 * warp + lane / 8;
+    source_ = first + row * codes.row_stride + k_;
+    place_ = place_of(row, lane % 8);
+    rows_left_ = count - row;
+  }
+
+  /// Unless the block is whole, codes past the end of K become zeros.
+  template <bool kWhole>
+  __device__ void load(std::uint32_t part, int block) const {
+    const int bytes =
+        min(max(static_cast<int>(codes_.cols) - block * kBlockK - k_, 0), kChunkBytes);
+    const std::byte* source = source_ + block * kBlockK;
+    constexpr int kUnrolled = kWhole ? kMostTurns : 1;
+#pragma unroll kUnrolled
+    for (int turn = 0; turn < kMostTurns; ++turn, source += kStep * codes_.row_stride) {
+#pragma unroll
+      for (int row = 0; row < 8; row += 4) {
+        if (turn * kStep + row >= rows_left_) continue;
+        const std::uint32_t place = moved(part + place_, row, 0) + turn * kStep * kBlockK;
+        if constexpr (kWhole) {
+          ptx::load_chunk(place, source + row * codes_.row_stride);
+        } else {
+          ptx::load_chunk(place, source + row * codes_.row_stride, bytes);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kStep = 8 * kWarps;
+
+  const ConstMatrix& codes_;
+  int k_;
+  const std::byte* source_;
+  std::uint32_t place_;
+  int rows_left_;
+};
+
+/// Calls `load` with whether this block of K is whole, as a constant.
+__device__ __forceinline__ void with_wholeness(const ConstMatrix& codes, int block, auto load) {
+  if (block < static_cast<unsigned>(codes.cols) / kBlockK) {
+    load(std::true_type{});
+  } else {
+    load(std::false_type{});
+  }
+}
+
+/// The loader of a slice's tokens.
+template <class T>
+__device__ __forceinline__ RowLoader<T::kTurns, T::kSliceWarps> token_loader(
+    const ConstMatrix& codes, const plan::Tile& tile, const Seat& seat) {
+  return {codes, element<std::byte>(codes, tile.first_token, 0), tile.tokens, seat.lane,
+          seat.column};
+}
+
+class TokenReader {
+ public:
+  __device__ explicit TokenReader(int lane) : place_(place_of(lane % 8, lane / 8)) {}
+
+  /// Eight tokens' operands, for each depth of a stage.
+  __device__ void read(std::uint32_t (&words)[kDepths][2], std::uint32_t part, int fragment) const {
+#pragma unroll
+    for (int depth = 0; depth < kDepths; depth += 2) {
+      std::uint32_t four[4];
+      ptx::load_matrices(four,
+                         moved(part + place_, 0, 2 * depth) + fragment * kMmaTokens * kBlockK);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[depth + i / 2][i % 2] = four[i];
+    }
+  }
+
+ private:
+  std::uint32_t place_;
+};
+
+class WeightReader {
+ public:
+  __device__ explicit WeightReader(int lane) : place_(place_of(lane % 16, lane / 16)) {}
+
+  /// A warp's operands.
+  __device__ void read(std::uint32_t (&words)[kDepths][kHalves][4], std::uint32_t part) const {
+#pragma unroll
+    for (int depth = 0; depth < kDepths; ++depth) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        ptx::load_matrices(words[depth][half],
+                           moved(part + place_, half * kMmaChannels, 2 * depth));
+      }
+    }
+  }
+
+ private:
+  std::uint32_t place_;
+};
+
+}  // namespace octavo::gpu::sm80

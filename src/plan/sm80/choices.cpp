@@ -1,0 +1,105 @@
+#include "plan/sm80/choices.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+#include "plan/shared_layout.hpp"
+
+namespace octavo::plan::sm80 {
+namespace {
+
+/// All the plans of a problem take the same steps along K, so they give the same bits unless K is
+/// split.
+bool suits(const Kernel& kernel, const Request& request) {
+  if (kernel.format != request.format || kernel.grouped != (request.experts > 0)) return false;
+  return kernel.is_w4a8() ||
+         (kernel.k_per_scale == kBlockK) == blocks_hold(kBlockK, request.block_cols, request.k);
+}
+
+/// Fitted to an H100. The other GPUs' SMs are built alike, and only the ranking matters.
+double predict_microseconds(const Request& request, const Choice& choice) {
+  constexpr double kBytesPerSm = 22'400;  // From memory, each microsecond.
+  constexpr double kTripToMemory = 0.63;
+  constexpr double kEachSlice = 0.2;          // Summing it at the end.
+  constexpr double kEachByteInFlight = 5e-6;  // The first stage waits behind the others.
+
+  const Kernel& kernel = choice.shape();
+  const TileGrid grid = grid_of(choice, request.m, request.n, request.k);
+  const int experts = std::max(request.experts, 1);
+  const double tiles = 1.0 * grid.token_tiles * grid.channel_tiles * experts;
+  const double blocks = std::ceil(tiles / request.sms);  // On the busiest SM.
+  const double resident = std::min<double>(blocks, resident_blocks(request, choice));
+  const double waves = std::ceil(blocks / resident);
+  const int rounds = ceil_div(grid.k_blocks, choice.split);
+  const int in_flight = choice.layout().in_flight;
+
+  // A scheduler's time for one warp. In each wave it also idles for about one warp's time.
+  const double round = kernel.is_w4a8() ? 0.157 + 0.0025 * kernel.tokens
+                                        : 0.208 + 0.0065 * kernel.tokens + 0.041 * kernel.turns();
+  const double warp = rounds * round + 0.35 + 0.0071 * kernel.tokens;
+  const double computing = warp * (std::ceil(blocks * choice.warps() / kSchedulers) + waves);
+  const double waiting = waves * rounds * kTripToMemory / in_flight;
+  const double weight_bytes =
+      1.0 * experts * request.n * grid.k_blocks * kernel.weight_code_bytes() / kWarpChannels;
+  const double reading = weight_bytes / request.sms / kBytesPerSm;
+  const double bytes_in_flight = resident * in_flight * choice.warps() * kernel.weight_code_bytes();
+  // The three overlap, but not perfectly where two come close.
+  const double longest =
+      std::sqrt(std::hypot(computing * computing, waiting * waiting, reading * reading));
+  return longest + kEachSlice * choice.split + kEachByteInFlight * bytes_in_flight;
+}
+
+}  // namespace
+
+std::vector<Choice> all_choices(const Request& request) {
+  const int k_blocks = ceil_div(request.k, kBlockK);
+  // Splitting changes the order of the sums, and the best split depends on M.
+  const int most_split = request.batch_invariant ? 1 : k_blocks;
+  std::vector<Choice> choices;
+  for (int kernel = 0; kernel < kKernelCount; ++kernel) {
+    if (!suits(kKernels.at(kernel), request)) continue;
+    const Kernel& shape = kKernels.at(kernel);
+    for (int split = 1; split <= std::min(most_split, shape.resident_warps() / shape.slice_warps());
+         ++split) {
+      for (int in_flight = 1; in_flight <= std::min(kMostStagesInFlight, ceil_div(k_blocks, split));
+           ++in_flight) {
+        const Choice choice{kernel, split, in_flight + shape.idle_stages()};
+        if (choice.shared_bytes() <= kMaxSharedBytes) choices.push_back(choice);
+      }
+    }
+  }
+  return choices;
+}
+
+Choice best_choice(const Request& request) {
+  return std::ranges::min(all_choices(request), {}, [&](const Choice& choice) {
+    return predict_microseconds(request, choice);
+  });
+}
+
+TileGrid grid_of(const Choice& choice, int m, int n, int k) {
+  return TileGrid::of(choice.shape().tokens, choice.shape().channels, m, n, k);
+}
+
+int resident_blocks(const Request& request, const Choice& choice) {
+  const int by_memory = request.shared_bytes / (choice.shared_bytes() + kReservedBytesPerBlock);
+  return std::max(1, std::min(choice.shape().resident_warps() / choice.warps(), by_memory));
+}
+
+std::string describe(const Choice& choice, int blocks) {
+  const Kernel& kernel = choice.shape();
+  std::ostringstream text;
+  text << "sm80 " << (kernel.grouped ? "grouped" : "pipelined") << " tile=" << kernel.tokens << 'x'
+       << kernel.channels;
+  if (kernel.is_w4a8()) {
+    text << " w4a8";
+  } else {
+    text << " scales=1x" << kernel.k_per_scale;
+  }
+  text << " split=" << choice.split << " stages=" << choice.stages << " blocks=" << blocks
+       << " shared=" << choice.shared_bytes() << " workspace=0";
+  return text.str();
+}
+
+}  // namespace octavo::plan::sm80

@@ -1,0 +1,124 @@
+// The compiled sm80 kernels, and how a launch divides its warps and its shared memory.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "numeric/integer.hpp"
+#include "numeric/w4a8.hpp"
+#include "plan/kernel_table.hpp"
+
+namespace octavo::plan::sm80 {
+
+inline constexpr int kWarpChannels = w4a8::kPackSide;
+inline constexpr int kMmaTokens = 8;   ///< Those of a *fragment*, which is one mma.sync's result.
+inline constexpr int kSchedulers = 4;  ///< In an SM.
+inline constexpr int kMostStagesInFlight = 4;
+inline constexpr int kMaxSharedBytes = 99 * 1024;  ///< What sm86 and sm89 give a block.
+inline constexpr int kBankBytes = 128;             ///< One pass over the banks of shared memory.
+
+/// Each warp of a *slice* multiplies all of the tile's tokens by its own `kWarpChannels` channels.
+struct Kernel {
+  Format format;
+  int tokens;
+  int channels;
+  int warps_per_scheduler;  ///< What the registers must leave room for.
+  int k_per_scale = kBlockK;
+  bool grouped = false;
+
+  constexpr int slice_warps() const { return channels / kWarpChannels; }
+  /// The most fragments of tokens that one warp loads for its slice.
+  constexpr int turns() const { return ceil_div(tokens / kMmaTokens, slice_warps()); }
+  constexpr int resident_warps() const { return kSchedulers * warps_per_scheduler; }
+  constexpr int registers() const {
+    return std::min(kRegistersPerLane / warps_per_scheduler / 8 * 8, 255);
+  }
+  constexpr bool is_w4a8() const { return format == Format::w4a8; }
+  constexpr int scale_steps() const { return kBlockK / k_per_scale; }
+
+  /// FP8 tokens are widened once for a whole slice, into its panel. The stage is then free at once.
+  /// W4A8 tokens are read where they land, so their stage is not being filled meanwhile.
+  constexpr int idle_stages() const { return is_w4a8() ? 1 : 0; }
+  constexpr int panel_bytes() const { return is_w4a8() ? 0 : token_code_bytes() + token_bytes(); }
+
+  /// A stage has a part for each slice, with the tokens' codes and then their scales,
+  constexpr int token_code_bytes() const { return tokens * kBlockK; }
+  constexpr int token_bytes() const {
+    return token_code_bytes() + (is_w4a8() ? 0 : round_up(4 * scale_steps() * tokens, kBankBytes));
+  }
+
+  /// and a part for each warp, with its weights' codes and then their scales.
+  constexpr int weight_code_bytes() const { return kWarpChannels * kBlockK / (is_w4a8() ? 2 : 1); }
+  constexpr int weight_bytes() const { return weight_code_bytes() + scale_steps() * kBankBytes; }
+
+  /// In words. The padding puts a fragment's four pairs of tokens in different banks.
+  constexpr int sums_pitch() const { return channels + 4; }
+};
+
+constexpr Kernel fp8_tile(int tokens, int channels, int warps, int k_per_scale = kBlockK) {
+  return {Format::fp8, tokens, channels, warps, k_per_scale};
+}
+
+constexpr Kernel grouped_tile(int tokens, int channels, int warps, int k_per_scale = kBlockK) {
+  return {Format::fp8, tokens, channels, warps, k_per_scale, true};
+}
+
+constexpr Kernel w4a8_tile(int tokens, int channels, int warps) {
+  return {Format::w4a8, tokens, channels, warps};
+}
+
+inline constexpr std::array kKernels = {
+    fp8_tile(8, 32, 4),      fp8_tile(8, 64, 4),       fp8_tile(16, 32, 4),
+    fp8_tile(16, 64, 4),     fp8_tile(32, 32, 3),      fp8_tile(32, 64, 3),
+    fp8_tile(64, 64, 2),     fp8_tile(64, 128, 2),     fp8_tile(96, 128, 2),
+    fp8_tile(128, 128, 2),   fp8_tile(16, 64, 3, 32),  fp8_tile(64, 128, 2, 32),
+    grouped_tile(16, 64, 3), grouped_tile(64, 128, 2), grouped_tile(32, 128, 2, 32),
+    w4a8_tile(8, 32, 4),     w4a8_tile(8, 128, 4),     w4a8_tile(16, 32, 4),
+    w4a8_tile(16, 128, 4),   w4a8_tile(32, 32, 4),     w4a8_tile(64, 64, 3),
+    w4a8_tile(128, 128, 2),
+};
+
+inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
+
+/// What the kernel is told of a `Choice`.
+struct Layout {
+  int split;
+  int in_flight;  ///< Stages.
+  int lead;       ///< Blocks of K that are loaded before the first is multiplied.
+  int ring_offset;
+  int ring_bytes;
+  int stage_bytes;
+};
+
+/// The free choices in a launch. The block's warps form `split` slices, and each slice
+/// takes every `split`th block of K.
+struct Choice {
+  int kernel = 0;  ///< An index into `kKernels`.
+  int split = 1;
+  int stages = 0;
+
+  const Kernel& shape() const { return kKernels.at(kernel); }
+  int warps() const { return shape().slice_warps() * split; }
+
+  /// The slices' panels come first, and then the ring.
+  Layout layout() const {
+    const Kernel& kernel = shape();
+    const int in_flight = stages - kernel.idle_stages();
+    const int stage_bytes = split * kernel.token_bytes() + warps() * kernel.weight_bytes();
+    return {.split = split,
+            .in_flight = in_flight,
+            .lead = in_flight * split,
+            .ring_offset = split * kernel.panel_bytes(),
+            .ring_bytes = stages * stage_bytes,
+            .stage_bytes = stage_bytes};
+  }
+
+  /// At the end, the slices' sums take the place of all else.
+  int shared_bytes() const {
+    const Layout parts = layout();
+    return std::max(parts.ring_offset + parts.ring_bytes,
+                    4 * split * shape().tokens * shape().sums_pitch());
+  }
+};
+
+}  // namespace octavo::plan::sm80

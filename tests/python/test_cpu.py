@@ -1,0 +1,154 @@
+"""Each instruction set against the scalar reference, and against itself on other threads."""
+
+import contextlib
+import os
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import octavo
+from experts import Grouped, Layer
+from four_bit import Product
+from support import FLOATS, FP8, assert_exact, assert_same_bits, embed, normals, operands
+
+pytestmark = pytest.mark.usefixtures("cpu_isa")
+
+SPECIALS = torch.tensor([0.0, -0.0, 1e-40, -1e-30, 6e-8, 448, 65504, 3e38, torch.inf, torch.nan])
+
+
+def tensors_of(results):
+    for result in results:
+        parts = [result] if isinstance(result, torch.Tensor) else vars(result).values()
+        yield from (part for part in parts if isinstance(part, torch.Tensor))
+
+
+def assert_same_results(got, want):
+    """NaNs may differ in their sign and payload."""
+    for ours, theirs in zip(tensors_of(got), tensors_of(want), strict=True):
+        faults = theirs.float().isnan()
+        assert torch.equal(ours.float().isnan(), faults)
+        assert_same_bits(ours.float().masked_fill(faults, 0), theirs.float().masked_fill(faults, 0))
+
+
+def assert_matches_the_reference(steps):
+    with mock.patch.dict(os.environ, OCTAVO_BACKEND="reference"):
+        want = steps()
+    assert_same_results(steps(), want)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_the_plan_names_the_instruction_set(cpu_isa):
+    assert octavo.explain_matmul(*operands(1, 8, 8, "cpu")) == f"cpu {cpu_isa}"
+
+
+@given(
+    rows=st.integers(1, 9),
+    cols=st.sampled_from([1, 7, 64, 333, 4097, 8300]),
+    block=st.sampled_from([1, 32, 100, 128, None]),
+    dtype=st.sampled_from(FLOATS),
+    step=st.sampled_from([1, 1, 3]),
+    faults=st.integers(0, 3),
+    limit=st.sampled_from([None, 1.5]),
+)
+def test_quantizers_give_the_references_bits(rows, cols, block, dtype, step, faults, limit):
+    x = torch.randn(rows, 2 * cols) * torch.exp2(torch.randint(-12, 8, (rows, 1)))
+    x.view(-1)[torch.randint(x.numel(), (faults,))] = SPECIALS[
+        torch.randint(len(SPECIALS), (faults,))
+    ]
+    x = embed(x.to(dtype), step=step)
+    gate, up = x.chunk(2, 1)
+
+    def steps():
+        residuals = up.clone(), up.clone()
+        tiles = octavo.quantize(x, (4, block), scale_format="ue8m0")
+        return [
+            tiles,
+            octavo.dequantize(tiles, dtype),
+            octavo.quantize(x, block),
+            octavo.silu_mul_quantize(x, block, limit=limit),
+            octavo.rms_norm_quantize(gate, up[0], block, residual=residuals[0]),
+            octavo.quantize_int8(x, scale_dtype=dtype, sums=True),
+            octavo.silu_mul_quantize_int8(x, limit=limit, sums=True),
+            octavo.rms_norm_quantize_int8(gate, up[0], residual=residuals[1], sums=True),
+            *residuals,
+        ]
+
+    assert_matches_the_reference(steps)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_gives_the_references_bits(dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 32)
+    beside_448 = torch.cat([every, torch.full_like(every, 448)], 1)
+    codes = torch.arange(256, dtype=torch.uint8).view(FP8).expand(4000, -1)
+    scaled = octavo.QuantizedTensor(
+        codes, torch.exp2(torch.linspace(-140, 125, 4000))[:, None], 256
+    )
+    assert_matches_the_reference(
+        lambda: [
+            octavo.quantize(beside_448, None),
+            octavo.quantize(every, None),
+            octavo.silu_mul_quantize(beside_448, 1),
+            octavo.quantize_int8(every),
+            octavo.dequantize(scaled, dtype),
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "block"),
+    [
+        *[(m, 37, 1200, (128, 128)) for m in range(1, 9)],  # Every size of batch.
+        (150, 600, 2100, (128, 128)),  # Several tiles each way, and several panels.
+        (2, 9, 80_000, (1, 80_000)),  # Several long panels.
+        (5, 40, 3000, (3, 200)),  # Blocks that end inside a segment.
+        (80, 40, 700, (32, 32)),
+    ],
+)
+def test_fp8_blocking(m, n, k, block):
+    a, b = operands(m, n, k, "cpu", block)
+    assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [*[(m, 70, 300) for m in range(1, 10)], (200, 600, 1024), (20, 40, 20_000)]
+)
+def test_w4a8_blocking(m, n, k, per_channel):
+    case = Product(m, n, k, "cpu", per_channel=per_channel, bias=True)
+    got = octavo.matmul(case.a, case.b, case.bias, out_dtype=torch.float32)
+    assert_same_bits(got, case.expected(torch.float32))
+
+
+def test_results_do_not_depend_on_the_threads():
+    a, b = operands(90, 520, 2304, "cpu", make=normals)
+    grouped, layer = Grouped([3, 0, 100, 1], 300, 512, "cpu"), Layer(70, "cpu")
+    four_bit, x = Product(90, 520, 2304, "cpu"), torch.randn(90, 2304)
+
+    def steps():
+        return [
+            octavo.matmul(a, b, out_dtype=torch.float32),
+            grouped.run(torch.float32),
+            layer.run(),
+            octavo.matmul(four_bit.a, four_bit.b),
+            octavo.quantize(x, (128, 128)),
+            octavo.rms_norm_quantize_int8(x, x[0], sums=True),
+        ]
+
+    with threads(1):
+        want = steps()
+    for count in (2, 5):
+        with threads(count):
+            assert_same_results(steps(), want)
