@@ -1,6 +1,6 @@
 """Precompiled low-precision kernels for LLM inference."""
 
-from octavo import compat
+from octavo import compat, nn, parallel
 from octavo._fused import rms_norm_quantize, silu_mul_quantize
 from octavo._grouped import explain_grouped_matmul, grouped_matmul, moe
 from octavo._int4.packing import pack_int4, unpack_int4
@@ -8,6 +8,8 @@ from octavo._int4.rounding import quantize_int4
 from octavo._int4.weight import Int4Weight
 from octavo._int8 import Int8Rows, quantize_int8, rms_norm_quantize_int8, silu_mul_quantize_int8
 from octavo._matmul import explain_matmul, linear, matmul
+from octavo._models.convert import convert
+from octavo._models.load import from_pretrained
 from octavo._quantize import QuantizedTensor, dequantize, quantize
 
 __version__ = "0.1.0"
@@ -17,14 +19,18 @@ __all__ = [
     "Int8Rows",
     "QuantizedTensor",
     "compat",
+    "convert",
     "dequantize",
     "explain_grouped_matmul",
     "explain_matmul",
+    "from_pretrained",
     "grouped_matmul",
     "linear",
     "matmul",
     "moe",
+    "nn",
     "pack_int4",
+    "parallel",
     "quantize",
     "quantize_int4",
     "quantize_int8",

@@ -1,4 +1,4 @@
-// The CPU back end's entry points. Arguments are already validated, and never empty.
+// The CPU back end's entry points. Arguments are already validated, and have results to write.
 #pragma once
 
 #include <span>

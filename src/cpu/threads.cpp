@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -91,12 +92,19 @@ void share_out(Executor& executor, std::int64_t tasks, const std::function<void(
   }
   std::exception_ptr failure;
   std::atomic_flag failed;
+  // Each thread has its own treatment of subnormals. All take the caller's.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
   executor.run(threads, [&] {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&callers);
     try {
       work(shared);
     } catch (...) {
       if (!failed.test_and_set()) failure = std::current_exception();
     }
+    std::fesetenv(&own);
   });
   if (failure) std::rethrow_exception(failure);
 }

@@ -69,6 +69,7 @@ OCTAVO_HOST_DEVICE float result(std::int32_t sum, float channel_scale, float tok
 
 /// A row's scale, before it is rounded to its type. It is too large for that to make it zero.
 OCTAVO_HOST_DEVICE float row_scale(float amax, float floor, DType stored) {
+  if (to_bits(amax) > kFp32Infinity) return from_bits(kFp32Magnitude);  // One NaN everywhere.
   const float scale = max_magnitude(amax, floor) / kInt8Max;
   constexpr float kLeastFp16 = 0x1p-24F;
   return stored == DType::fp16 && scale < kLeastFp16 ? kLeastFp16 : scale;

@@ -137,7 +137,7 @@ void check_sm80_plan(const Request& request, int max_sms, const MatmulPlan& plan
   EXPECT_TRUE(layout.in_flight >= 1 && layout.in_flight <= sm80::kMostStagesInFlight);
   // The swizzle works on whole addresses.
   EXPECT_EQ((layout.ring_offset | layout.stage_bytes) % sm80::kBankBytes, 0);
-  EXPECT_TRUE(!request.capped || plan.blocks <= max_sms);
+  EXPECT_TRUE(!request.capped || (plan.blocks <= max_sms && resident_blocks(request, choice) == 1));
   EXPECT_TRUE(!request.batch_invariant || choice.split == 1);
   EXPECT_TRUE(choice.shape().is_w4a8() ||
               blocks_hold(choice.shape().k_per_scale, request.block_cols, request.k));

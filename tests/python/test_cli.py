@@ -10,7 +10,16 @@ from safetensors.torch import save_file
 
 import octavo
 from octavo._bench import contenders
-from octavo._bench.cases import SETS, CpuCase, DenseCase, GroupedCase, MoeCase, W4A8Case, load_cases
+from octavo._bench.cases import (
+    SETS,
+    CpuCase,
+    DenseCase,
+    GroupedCase,
+    MoeCase,
+    StackCase,
+    W4A8Case,
+    load_cases,
+)
 from octavo._bench.measure import measure
 from octavo._bench.report import summary
 from octavo._bench.result import Result
@@ -118,6 +127,18 @@ def test_bench_checks_each_kind_of_case_before_it_times_it(device, case, functio
     assert measure(case, [], torch.device(device), use_recorded=False).octavo_us > 0
     right = getattr(octavo, function)
     monkeypatch.setattr(octavo, function, lambda *args, **named: right(*args, **named) * 1.1)
+    with pytest.raises(RuntimeError, match="a row is off by"):
+        measure(case, [], torch.device(device), use_recorded=False)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("form", ["fp8", "w4a8"])
+def test_bench_checks_a_stack_of_layers_before_it_times_it(device, form, whole, monkeypatch):
+    case = StackCase("", form, 2, whole, layers=1, hidden=512, width=256, cached_tokens=3)
+    assert list(measure(case, [], torch.device(device), use_recorded=False).live_us) == [
+        "torch_bf16"
+    ]
+    monkeypatch.setattr("octavo.nn._linear.linear", lambda *args: octavo.linear(*args) * 1.05)
     with pytest.raises(RuntimeError, match="a row is off by"):
         measure(case, [], torch.device(device), use_recorded=False)
 

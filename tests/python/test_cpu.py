@@ -132,6 +132,20 @@ def test_w4a8_blocking(m, n, k, per_channel):
     assert_same_bits(got, case.expected(torch.float32))
 
 
+def test_every_thread_treats_subnormals_as_the_caller_does():
+    codes = torch.full((2048, 1024), 0.125).to(FP8)
+    tiny = octavo.QuantizedTensor(codes, torch.full((2048, 8), 2.3e-38), 128)
+    with threads(3):
+        assert octavo.dequantize(tiny).all()
+        if not torch.set_flush_denormal(True):
+            pytest.skip("needs a processor that can flush subnormals")
+        try:
+            flushed = octavo.dequantize(tiny)
+        finally:
+            torch.set_flush_denormal(False)
+        assert not flushed.any()
+
+
 def test_results_do_not_depend_on_the_threads():
     a, b = operands(90, 520, 2304, "cpu", make=normals)
     grouped, layer = Grouped([3, 0, 100, 1], 300, 512, "cpu"), Layer(70, "cpu")

@@ -166,7 +166,7 @@ def test_a_back_end_that_no_device_runs(backend):
 def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv("OCTAVO_BACKEND", "cpu")
     monkeypatch.setenv("OCTAVO_CPU_ISA", "mmx")
-    with pytest.raises(ValueError, match="OCTAVO_CPU_ISA: expected portable, avx2, .* got 'mmx'"):
+    with pytest.raises(ValueError, match=r"OCTAVO_CPU_ISA: expected portable, .* got 'mmx'"):
         octavo.quantize(torch.ones(2, 128))
 
 

@@ -199,7 +199,7 @@ def test_nan_spreads_only_along_its_row_or_column(backend_device, m):
 @pytest.mark.parametrize("m", [1, 256])
 @pytest.mark.parametrize("place", range(4))
 def test_every_code_multiplies_as_its_value(backend_device, m, place):
-    """Back ends widen codes by moving their bits, in a way that depends on their place in a word."""
+    """Back ends widen codes by moving their bits, differently for each place in a word."""
     codes = torch.zeros(256, 32, dtype=torch.uint8, device=backend_device)
     codes[:, place] = torch.arange(256)
     every = QuantizedTensor(codes.view(FP8), torch.ones(256, 1, device=backend_device), 32)
@@ -215,6 +215,13 @@ def test_every_code_multiplies_as_its_value(backend_device, m, place):
 def test_scales_at_the_ends_of_their_range(backend_device, exponents):
     a, b = (ones(3, 256, [[2.0**each] * 2] * 3, 128, backend_device) for each in exponents)
     assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
+
+
+def test_the_least_sums_that_every_back_end_keeps_precise(backend_device):
+    a, b = (ones(1, 32, [[scale]], 32, backend_device) for scale in (1.3 * 2**-60, 2**-55))
+    assert octavo.matmul(a, b, out_dtype=torch.float32).item() == pytest.approx(
+        1.3 * 2**-110, rel=1e-6, abs=0
+    )
 
 
 def test_batch_invariant_rows_do_not_depend_on_their_batch(backend_device):

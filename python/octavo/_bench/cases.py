@@ -1,6 +1,7 @@
 """The benchmark's shapes, from published models, and the physical limit of each."""
 
 import csv
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ GPU_SETS = (
     "w4a8_decode",
     "w4a8_mid",
     "w4a8_prefill",
+    "llama_fp8_linears",
+    "llama_w4a8_linears",
+    "llama_step",
 )
 CPU_SETS = (
     "cpu_quantize",
@@ -169,6 +173,36 @@ class MoeCase(GpuCase):
         return weights, 2 * self.tokens * self.choices * 3 * self.width * self.hidden
 
 
+@dataclass(frozen=True)
+class StackCase(GpuCase):
+    """A decode step of some layers, Llama-3-8B's by default. Its limit counts only the weights."""
+
+    format: str
+    batch: int
+    whole: bool
+    """With the norms, the attention and the gate. Otherwise the linear layers alone."""
+    layers: int = 4
+    hidden: int = 4096
+    width: int = 14336
+    cached_tokens: int = 1024
+
+    @property
+    def label(self) -> str:
+        return f"{self.format}, batch {self.batch}"
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """q, k and v are fused, with a quarter as many heads for k and v. So are gate and up."""
+        hidden, width = self.hidden, self.width
+        return [(hidden * 3 // 2, hidden), (hidden, hidden), (2 * width, hidden), (hidden, width)]
+
+    @property
+    def work(self) -> tuple[float, float]:
+        kind = DenseCase if self.format == "fp8" else W4A8Case
+        parts = [kind(self.set, self.batch, n, k).work for n, k in self.shapes * self.layers]
+        return sum(moved for moved, _ in parts), sum(operations for _, operations in parts)
+
+
 def load_cases() -> list[Case]:
     cases: list[Case] = []
     for row in _read("cases.csv"):
@@ -186,6 +220,11 @@ def load_cases() -> list[Case]:
         name = row.pop("set")
         m, n, k = (int(row.pop(key)) for key in ("m", "n", "k"))
         cases.append(W4A8Case(name, m, n, k, recorded_us=_times(row)))
+    for form, batch in itertools.product(("fp8", "w4a8"), (1, 16)):
+        cases += [
+            StackCase(f"llama_{form}_linears", form, batch, False),
+            StackCase("llama_step", form, batch, True),
+        ]
     return cases + list(_cpu_cases())
 
 

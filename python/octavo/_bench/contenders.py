@@ -14,8 +14,8 @@ from torch.nn import functional
 
 import octavo
 from octavo import _native
-from octavo._bench.operands import column_major
 from octavo._quantize import QuantizedTensor
+from octavo._scales import column_major
 
 Quantizer = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 Product = Callable[[], Tensor]

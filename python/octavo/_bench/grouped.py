@@ -14,10 +14,11 @@ from torch import Tensor
 
 import octavo
 from octavo._bench.cases import GroupedCase
-from octavo._bench.operands import column_major, random_experts, random_quantized, rotation, values
+from octavo._bench.operands import random_experts, random_quantized, rotation, values
 from octavo._bench.result import Entries, Result, admit, check_rows
 from octavo._bench.timing import Call
 from octavo._quantize import QuantizedTensor
+from octavo._scales import column_major
 
 # A function of the weights, and the rows of its result that belong to experts.
 Contender = tuple[Callable[[QuantizedTensor], Tensor], Tensor | slice]

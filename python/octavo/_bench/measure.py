@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 import octavo
-from octavo._bench import contenders, cpu, dense, grouped, layer, w4a8
-from octavo._bench.cases import Case, CpuCase, DenseCase, GroupedCase, MoeCase, W4A8Case
+from octavo._bench import contenders, cpu, dense, grouped, layer, stack, w4a8
+from octavo._bench.cases import Case, CpuCase, DenseCase, GroupedCase, MoeCase, StackCase, W4A8Case
 from octavo._bench.operands import random_quantized
 from octavo._bench.result import Result
 from octavo._bench.timing import Call, host_microseconds, race
@@ -30,6 +30,8 @@ def measure(case: Case, peers: Sequence[str], device: torch.device, use_recorded
             entries = grouped.entries(case, result, peers, device)
         case W4A8Case():
             entries = w4a8.entries(case, result, device)
+        case StackCase():
+            entries = stack.entries(case, result, device)
         case MoeCase():
             entries = layer.entries(case, result, device)
 

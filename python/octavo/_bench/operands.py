@@ -51,13 +51,6 @@ def fp8_formula(x: Tensor, block: int = 128) -> tuple[Tensor, Tensor]:
     return codes.flatten(1), scales
 
 
-def column_major(scales: Tensor, padding: int) -> Tensor:
-    """A copy with each matrix's columns together, padded to a multiple of `padding`."""
-    rows = scales.shape[-2]
-    padded = torch.nn.functional.pad(scales.mT, (0, -rows % padding))
-    return padded.contiguous().mT[..., :rows, :]
-
-
 def rotation(weight: Weight, total: int | None = None) -> list[Weight]:
     """Copies of the weight that fill `total` bytes, so that each leaves the cache between uses.
 

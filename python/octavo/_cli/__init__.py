@@ -5,14 +5,15 @@ import sys
 from collections.abc import Sequence
 
 import octavo
-from octavo._cli import bench, demo, info
+from octavo._cli import bench, demo, generate, info, quantize
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="octavo", description=octavo.__doc__)
     parser.add_argument("--version", action="version", version=f"octavo {octavo.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"info": info, "demo": demo, "bench": bench}.items():
+    for module in (info, demo, quantize, generate, bench):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

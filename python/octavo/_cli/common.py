@@ -7,9 +7,7 @@ import sys
 import torch
 from rich.console import Console
 
-from octavo import _native
-
-OLDEST_ARCHITECTURE = (8, 0)
+from octavo import _devices, _native
 
 
 def positive(text: str) -> int:
@@ -24,23 +22,12 @@ def console() -> Console:
     return Console(width=width, highlight=False, markup=False)
 
 
-def why_unusable(index: int) -> str | None:
-    """What keeps Octavo off this GPU, if anything does."""
-    if not _native.ops.has_cuda():
-        return "this build of Octavo is CPU-only"
-    if torch.cuda.get_device_capability(index) < OLDEST_ARCHITECTURE:
-        return "Octavo needs sm80 or later"
-    return None
-
-
 def best_device() -> torch.device:
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    usable = [index for index in gpus if why_unusable(index) is None]
-    if not usable:
-        return torch.device("cpu")
-    index = max(usable, key=lambda gpu: torch.cuda.get_device_capability(gpu) == (9, 0))
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    """Also makes it the current one."""
+    device = _devices.best_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def device_name(device: torch.device) -> str:

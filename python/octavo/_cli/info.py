@@ -7,6 +7,7 @@ import torch
 import octavo
 from octavo import _native
 from octavo._cli import common
+from octavo._devices import why_unusable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
         print("cuda: PyTorch finds no device")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
-        state = common.why_unusable(index) or common.describe(torch.device("cuda", index))
+        state = why_unusable(index) or common.describe(torch.device("cuda", index))
         print(f"cuda:{index}: {state} (sm{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs)")
     if args.shape:
         device = common.best_device()

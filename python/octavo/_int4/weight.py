@@ -12,6 +12,15 @@ from octavo import _native
 from octavo._arguments import check_tensors
 from octavo._int4 import layout
 
+# What checkpoints call each attribute.
+STORED_NAMES = {
+    "packed": "qweight",
+    "scales": "s1_scales",
+    "group_scales": "s2_scales",
+    "group_zeros": "s2_zeros",
+    "zeros": "s1_szeros",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Int4Weight:

@@ -28,7 +28,8 @@ __device__ __forceinline__ void mma(float (&sums)[4], const Fp8Operand<4>& weigh
 
 #else
 
-/// Each operand is widened to `-1/256` of its value. The epilogue multiplies that back.
+/// Each operand is widened to `-1/256` of its value. The epilogue multiplies that back, as
+/// the scales could overflow. So sums below 2^-110 lose precision, as subnormals do.
 inline constexpr float kSumsFactor = 65536;
 
 /// From a code in the low byte of each half to fp16. Shifted up by 7, a code's exponent and

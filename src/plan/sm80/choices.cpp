@@ -83,6 +83,7 @@ TileGrid grid_of(const Choice& choice, int m, int n, int k) {
 }
 
 int resident_blocks(const Request& request, const Choice& choice) {
+  if (request.capped) return 1;
   const int by_memory = request.shared_bytes / (choice.shared_bytes() + kReservedBytesPerBlock);
   return std::max(1, std::min(choice.shape().resident_warps() / choice.warps(), by_memory));
 }

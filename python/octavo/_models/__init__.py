@@ -1,0 +1,1 @@
+"""Whole models: conversion in memory, and checkpoints."""

@@ -1,0 +1,70 @@
+"""The layer that stands in for a module, given its quantised weights."""
+
+import copy
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from octavo._int4.weight import Int4Weight
+from octavo._models.survey import is_conv1d
+from octavo._quantize import QuantizedTensor
+from octavo.nn import Fp8Experts
+from octavo.nn._experts import Activation, LoopedExperts
+from octavo.nn._linear import Fp8Conv1D, linear_of
+
+
+def linear_for(
+    module: nn.Module, weight: QuantizedTensor | Int4Weight, bias: Tensor | None
+) -> nn.Module:
+    """`weight` is `[N, K]`."""
+    if is_conv1d(module) and isinstance(weight, QuantizedTensor):
+        return Fp8Conv1D(weight, bias)
+    return linear_of(weight, bias)
+
+
+def stacked_names(experts: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def projections_in(stacked_name: str) -> tuple[str, ...]:
+    """What a stacked tensor holds of each expert."""
+    return ("gate_proj", "up_proj") if stacked_name == "gate_up_proj" else (stacked_name,)
+
+
+def unstacked(stacked_name: str, stack: Tensor) -> Iterator[tuple[int, str, Tensor]]:
+    """Each expert's number, with the name and the matrix of each of its projections."""
+    names = projections_in(stacked_name)
+    for expert, matrices in enumerate(stack):
+        for name, matrix in zip(names, matrices.chunk(len(names)), strict=True):
+            yield expert, name, matrix
+
+
+def fp8_experts_for(
+    module: nn.Module, gate_up: QuantizedTensor, down: QuantizedTensor
+) -> Fp8Experts:
+    activation = _activation_of(module)
+    limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None)
+    if module.has_gate and _is_silu_gate(activation, limit):
+        return Fp8Experts.from_quantized(gate_up, down, limit=limit)
+    return Fp8Experts.from_quantized(gate_up, down, activation=activation)
+
+
+def looped_experts_for(module: nn.Module, experts: Sequence[dict[str, nn.Module]]) -> LoopedExperts:
+    return LoopedExperts(experts, _activation_of(module))
+
+
+def _activation_of(experts: nn.Module) -> Activation:
+    shell = copy.copy(experts)
+    shell._parameters = {}  # Its methods must not keep the unquantised weights alive.
+    activation: Activation = shell._apply_gate if shell.has_gate else shell.act_fn  # type: ignore[assignment]
+    return activation
+
+
+def _is_silu_gate(activation: Activation, limit: float | None) -> bool:
+    """Models gate in many ways under the same names, so this asks the function itself."""
+    gate = torch.linspace(-4, 4, 64, device="cpu", dtype=torch.float32).sinh().pow(3).view(2, -1)
+    up = gate.flip(1) + 0.3
+    bound = limit or torch.inf
+    expected = nn.functional.silu(gate.clamp(max=bound)) * up.clamp(-bound, bound)
+    return torch.allclose(activation(torch.cat([gate, up], 1)), expected, atol=1e-6)

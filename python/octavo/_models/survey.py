@@ -1,0 +1,98 @@
+"""Which of a model's modules can be quantised, and which should be.
+
+Classes come and go between releases of transformers, so modules are known by their attributes.
+"""
+
+import dis
+import functools
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is `[K, N]`."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def is_linear(module: nn.Module) -> bool:
+    """A subclass with a `forward` of its own may do anything."""
+    return type(module).forward is nn.Linear.forward or is_conv1d(module)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Stacked experts with no bias, in the usual layout."""
+    names = {name for name, _ in module.named_parameters()}
+    return (
+        hasattr(module, "has_gate")
+        and names in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
+        and not getattr(module, "is_transposed", False)
+        and getattr(module, "is_concatenated", True)
+    )
+
+
+def replaceable(model: nn.Module) -> dict[str, nn.Module]:
+    """Each module that a quantised one can stand in for, under each of its names."""
+    found = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name and (is_linear(module) or is_experts(module)):
+            parent, _, child = name.rpartition(".")
+            if not any(
+                child in _weights_read_by(kind)
+                for kind in type(model.get_submodule(parent)).__mro__
+            ):
+                found[name] = module
+    return found
+
+
+def worth_quantizing(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
+    """Those that are neither heads, routers, tied to another module, nor skipped."""
+    if isinstance(skip, str):
+        raise TypeError("skip: expected a list of names, got one string")
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for pattern in skip:
+        if not any(_matches(name, [pattern]) for name in names):
+            raise ValueError(f"skip: expected the names of modules, but none matches {pattern!r}")
+    body = set(getattr(model, "base_model", model).modules())
+    body.discard(getattr(model, "get_output_embeddings", lambda: None)())
+    owners = Counter(id(each) for module in model.modules() for each in module.parameters(False))
+    return {
+        name: module
+        for name, module in replaceable(model).items()
+        if module in body
+        and all(owners[id(each)] == 1 for each in module.parameters())
+        and not _is_router(model, name)
+        and not _matches(name, skip)
+    }
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern matches any run of whole parts of a name, and may hold wildcards."""
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def _is_router(model: nn.Module, name: str) -> bool:
+    parts = name.split(".")
+    return any(
+        part in ROUTER_NAMES and hasattr(model.get_submodule(".".join(parts[:depth])), "experts")
+        for depth, part in enumerate(parts)
+    )
+
+
+@functools.cache
+def _weights_read_by(kind: type) -> set[str]:
+    """The children whose `weight` a class's methods reach for, rather than calling the child."""
+    children = set()
+    for name, method in vars(kind).items():
+        if inspect.isfunction(method) and not any(word in name for word in ("init", "reset")):
+            steps = dis.get_instructions(inspect.unwrap(method))
+            for first, second in itertools.pairwise(steps):
+                if first.opname == second.opname == "LOAD_ATTR" and second.argval == "weight":
+                    children.add(first.argval)
+    return children

@@ -1,0 +1,322 @@
+"""Loading checkpoints as other programs write them, and as accidents leave them."""
+
+import copy
+import json
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import octavo
+from octavo._cli import main
+from tiny_models import (
+    CONFIGS,
+    distance,
+    edit_config,
+    edit_tensors,
+    make,
+    quantized_layers,
+    saved,
+    twin,
+)
+
+LAYER = "model.layers.1.mlp.down_proj"
+WEIGHT, SCALES = f"{LAYER}.weight", f"{LAYER}.weight_scale_inv"
+
+
+def load(folder, **options):
+    return octavo.from_pretrained(folder, **{"device": "cpu"} | options)
+
+
+def quantized(kind, folder, *flags, **changes):
+    original = saved(kind, folder / "plain", **changes)
+    assert main(["quantize", str(folder / "plain"), str(folder / "out"), *flags]) == 0
+    return original, folder / "out"
+
+
+def assert_same_weights(model, other):
+    """`other` is unquantised, and holds what another program takes the weights to be."""
+    assert quantized_layers(model)
+    torch.testing.assert_close(
+        twin(model, other).state_dict(), other.state_dict(), rtol=1e-6, atol=0
+    )
+    assert distance(model, other) < 0.08
+
+
+def loaded_by_transformers(folder):
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config = transformers.FineGrainedFP8Config(**settings | {"dequantize": True})
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+
+
+@pytest.fixture(scope="module")
+def _llamas(tmp_path_factory):
+    return {
+        form: quantized("llama", tmp_path_factory.mktemp(form), "--format", form)[1]
+        for form in ("fp8", "w4a8")
+    }
+
+
+@pytest.fixture
+def fp8(_llamas, tmp_path):
+    return shutil.copytree(_llamas["fp8"], tmp_path / "fp8")
+
+
+@pytest.fixture
+def w4a8(_llamas, tmp_path):
+    return shutil.copytree(_llamas["w4a8"], tmp_path / "w4a8")
+
+
+@pytest.mark.parametrize("form", ["fp8", "w4a8"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_split_files_hold_what_conversion_in_memory_gives(tmp_path, device, kind, form):
+    original, out = quantized(kind, tmp_path, "--format", form, max_shard_size="300KB")
+    assert len(list(out.glob("*.safetensors"))) > 2
+    model, converted = load(out, device=device), octavo.convert(original.to(device), form)
+    assert set(quantized_layers(model)) == set(quantized_layers(converted))
+    # A GPU that quantises for the command may round a tie between two searched ranges otherwise.
+    assert distance(model, converted) <= (
+        0.02 if form == "w4a8" and torch.cuda.is_available() else 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"intermediate_size": 192}),
+        ("gpt2", {}),
+        ("qwen3_moe", {}),
+        ("mixtral", {}),
+    ],
+)
+def test_transformers_loads_our_fp8_and_agrees(tmp_path, kind, changes):
+    _, out = quantized(kind, tmp_path, **changes)
+    assert_same_weights(load(out), loaded_by_transformers(out))
+
+
+def test_experts_whose_width_cuts_a_block(tmp_path):
+    original, out = quantized("qwen3_moe", tmp_path, "--block", "128", moe_intermediate_size=192)
+    gate_up, _ = load(out).model.layers[0].mlp.experts.quantized
+    halves = original.model.layers[0].mlp.experts.gate_up_proj.chunk(2, 1)
+    want = torch.cat([octavo.dequantize(octavo.quantize(each, (128, 128))) for each in halves], 1)
+    assert gate_up.block == (64, 128)
+    assert torch.equal(octavo.dequantize(gate_up), want)
+
+
+@pytest.mark.parametrize("form", ["fp8", "w4a8"])
+def test_experts_that_are_stored_stacked(tmp_path, form):
+    original = saved("qwen3_moe", tmp_path / "plain")
+    save_file(original.state_dict(), tmp_path / "plain" / "model.safetensors")
+    assert main(["quantize", str(tmp_path / "plain"), str(tmp_path / "out"), "--format", form]) == 0
+    assert distance(load(tmp_path / "out"), octavo.convert(original, form)) < 0.02
+
+
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_fp8_from_transformers_own_quantiser(tmp_path, monkeypatch, kind, scale_fmt):
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    original = saved(kind, tmp_path / "plain")
+    # It asks for a GPU, but needs one only to multiply.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    config = transformers.FineGrainedFP8Config(scale_fmt=scale_fmt)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "plain", quantization_config=config
+    )
+    theirs.save_pretrained(tmp_path / "out")
+    ours = load(tmp_path / "out")
+    got, want = (
+        {key: x.float() for key, x in each.state_dict().items()} for each in (ours, theirs)
+    )
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert distance(ours, original) < 0.15
+
+
+@pytest.mark.parametrize("preset", ["FP8_BLOCK", "FP8_DYNAMIC", "FP8"])
+def test_fp8_from_compressed_tensors(tmp_path, preset):
+    compressors = pytest.importorskip("compressed_tensors.compressors")
+    from compressed_tensors import quantization
+
+    original = make("llama")
+    model = copy.deepcopy(original).bfloat16()
+    groups = {"group_0": quantization.preset_name_to_scheme(preset, ["Linear"])}
+    quantization.apply_quantization_config(
+        model,
+        quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head", "re:.*o_proj"]),
+    )
+    scaled = {name: each for name, each in model.named_modules() if hasattr(each, "weight_scale")}
+    for layer in scaled.values():  # Calibration is another library's job.
+        layer.weight_scale.data.uniform_(1, 3).mul_(layer.weight.data.abs().max() / 448)
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(1)
+    compressor = compressors.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+
+    ours = load(tmp_path, dtype=torch.float32)
+    assert set(quantized_layers(ours)) == set(scaled)
+    compressor.decompress_model(model)
+    for name, layer in quantized_layers(ours).items():
+        assert torch.equal(
+            octavo.dequantize(layer.quantized, torch.bfloat16), model.get_submodule(name).weight
+        )
+    assert distance(ours, original) < 0.15
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e8m0fnu, torch.uint8])
+def test_narrow_scales(fp8, dtype):
+    want = torch.tensor([[2.0**-11, 2.0**-12]])
+    stored = want.to(torch.float8_e8m0fnu).view(dtype) if dtype == torch.uint8 else want.to(dtype)
+    edit_tensors(fp8, lambda tensors: tensors.update({SCALES: stored}))
+    assert torch.equal(load(fp8).get_submodule(LAYER).weight_scale_inv, want)
+
+
+def test_a_weight_and_its_scales_in_different_files(fp8):
+    want, tensors = load(fp8), load_file(fp8 / "model.safetensors")
+    places = {key: f"{'scales' if 'scale' in key else 'rest'}.safetensors" for key in tensors}
+    for file in set(places.values()):
+        save_file({key: tensors[key] for key in places if places[key] == file}, fp8 / file)
+    (fp8 / "model.safetensors").unlink()
+    (fp8 / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert distance(load(fp8), want) == 0
+    (fp8 / "scales.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"scales\.safetensors: expected this file"):
+        load(fp8)
+
+
+def test_skipped_modules_and_tied_weights(tmp_path):
+    original, out = quantized("qwen3_moe", tmp_path, "--skip", "layers.0", tie_word_embeddings=True)
+    model = load(out, dtype=torch.bfloat16)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    for name, parameter in original.model.layers[0].named_parameters():
+        assert torch.equal(model.model.layers[0].get_parameter(name), parameter.bfloat16())
+    assert (
+        "model.layers.0.mlp.experts" in model.config.quantization_config["modules_to_not_convert"]
+    )
+    assert distance(model, twin(model, original)) < 0.08
+
+
+def test_json_with_a_byte_order_mark_and_crlf(fp8):
+    want = load(fp8)
+    for path in fp8.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert distance(load(fp8), want) == 0
+
+
+def test_qserve_with_no_config_entry_and_per_channel_weights(w4a8):
+    weight = octavo.quantize_int4(torch.randn(128, 256) / 20, None)
+
+    def per_channel(tensors):
+        del tensors[f"{LAYER}.s2_scales"], tensors[f"{LAYER}.s2_zeros"]
+        tensors.update(octavo.nn.W4A8Linear.from_quantized(weight).state_dict(prefix=f"{LAYER}."))
+
+    edit_tensors(w4a8, per_channel)
+    edit_config(w4a8, lambda config: config.pop("quantization_config"))
+    layers = quantized_layers(load(w4a8))
+    assert len(layers) == 14
+    assert torch.equal(octavo.dequantize(layers[LAYER].quantized), octavo.dequantize(weight))
+
+
+def test_an_unquantised_checkpoint_needs_a_format(tmp_path, fp8):
+    original = saved("llama", tmp_path / "plain")
+    assert distance(load(tmp_path / "plain", format="fp8"), octavo.convert(original)) == 0
+    with pytest.raises(ValueError, match="format: expected fp8 or w4a8"):
+        load(tmp_path / "plain")
+    with pytest.raises(ValueError, match="already quantised"):
+        load(fp8, format="w4a8")
+
+
+@pytest.mark.parametrize(
+    ("form", "key", "change", "complaint"),
+    [
+        ("fp8", SCALES, None, f"{WEIGHT}: expected its scales in {SCALES}"),
+        ("fp8", SCALES, lambda x: x.T.contiguous(), f"{SCALES}: expected shape [1, 2], got [2, 1]"),
+        ("fp8", SCALES, lambda x: x / 0, f"{SCALES}: expected finite"),
+        ("fp8", SCALES, torch.Tensor.int, f"{SCALES}: expected fp32, bf16"),
+        ("fp8", WEIGHT, lambda x: x[:64], f"{WEIGHT}: expected shape [128, 256]"),
+        ("fp8", WEIGHT, lambda x: x.view(torch.float8_e5m2), f"{WEIGHT}: expected float8_e4m3fn"),
+        ("fp8", WEIGHT, torch.Tensor.bfloat16, f"{WEIGHT}: expected float8_e4m3fn"),
+        ("fp8", "model.norm.weight", None, "model.norm.weight: expected this tensor"),
+        ("w4a8", f"{LAYER}.s2_zeros", None, f"{LAYER}.s2_zeros: expected this tensor"),
+        (
+            "w4a8",
+            f"{LAYER}.s2_zeros",
+            lambda x: x[:1],
+            f"{LAYER}.s2_zeros: expected shape [2, 128]",
+        ),
+        ("w4a8", f"{LAYER}.s1_scales", lambda x: x[:9], f"{LAYER}.s1_scales: expected shape"),
+        (
+            "w4a8",
+            f"{LAYER}.s2_zeros",
+            lambda x: x * 0,
+            f"{LAYER}.qweight: expected code * group scale",
+        ),
+    ],
+)
+def test_a_bad_tensor_is_named_with_its_file(request, form, key, change, complaint):
+    folder = request.getfixturevalue(form)
+    edit_tensors(
+        folder,
+        lambda tensors: tensors.update({key: change(tensors[key])}) if change else tensors.pop(key),
+    )
+    with pytest.raises(ValueError, match=re.escape(f"{folder / 'model.safetensors'}: {complaint}")):
+        load(folder)
+
+
+INT4_GROUPS = {"format": "naive-quantized", "config_groups": {"a": {"weights": {"type": "int"}}}}
+
+
+@pytest.mark.parametrize(
+    ("entries", "key"),
+    [
+        ({"quant_method": "gptq"}, "quant_method"),
+        ({"fmt": "e5m2"}, "fmt"),
+        ({"weight_block_size": [128]}, "weight_block_size"),
+        ({"quant_method": "qoq", "group_size": 64}, "group_size"),
+        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "format"),
+        ({"quant_method": "compressed-tensors", **INT4_GROUPS}, "config_groups.a.weights.type"),
+    ],
+)
+def test_an_unsupported_config_is_named_with_its_key(fp8, entries, key):
+    edit_config(fp8, lambda config: config["quantization_config"].update(entries))
+    with pytest.raises(
+        ValueError, match=re.escape(f"{fp8 / 'config.json'}: quantization_config.{key}: expected")
+    ):
+        load(fp8)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("length", [0, 100, -9])
+def test_a_truncated_file_is_named(fp8, name, length):
+    (fp8 / name).write_bytes((fp8 / name).read_bytes()[:length])
+    with pytest.raises(ValueError, match=re.escape(f"{fp8 / name}: expected")):
+        load(fp8)
+
+
+def test_only_safetensors_in_the_folder_are_read(fp8):
+    (fp8 / "model.safetensors").rename(fp8 / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="no other kind is read"):
+        load(fp8)
+    for name in ("pytorch_model.bin", "../model.safetensors"):
+        (fp8 / "model.safetensors.index.json").write_text(
+            json.dumps({"weight_map": {WEIGHT: name}})
+        )
+        with pytest.raises(ValueError, match="expected a safetensors file in this folder"):
+            load(fp8)
+
+
+def test_no_code_from_a_checkpoint_is_run(fp8):
+    (fp8 / "own.py").write_text("raise SystemExit('it ran')")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_config(
+        fp8, lambda config: config.update(auto_map=classes, _attn_implementation="someone/kernel")
+    )
+    assert load(fp8).config._attn_implementation == "sdpa"
+    edit_config(fp8, lambda config: config.update(model_type="own"))
+    with pytest.raises(ValueError, match=r"model_type: .* own code is never run"):
+        load(fp8)

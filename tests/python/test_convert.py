@@ -1,0 +1,116 @@
+import copy
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import octavo
+from tiny_models import CONFIGS, SIZES, distance, logits, make, quantized_layers, twin
+
+# The twin has the same weights, so this is what quantising the activations costs.
+NEAR = {"fp8": 0.08, "w4a8": 0.03}
+
+
+@pytest.mark.parametrize("form", NEAR)
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_converted_model_matches_its_dequantised_twin(device, kind, form):
+    original = make(kind)
+    model = octavo.convert(copy.deepcopy(original).to(device), form)
+    restored = twin(model, original)
+    assert 0 < distance(model, restored) < NEAR[form]
+    for got, want in zip(restored.parameters(), original.parameters(), strict=True):
+        assert (got - want).norm() <= {"fp8": 0.03, "w4a8": 0.11}[form] * want.norm()
+    left = [name for name, each in model.named_parameters() if each.dim() > 1]
+    assert all(
+        name.endswith(
+            ("embed_tokens.weight", "wte.weight", "wpe.weight", "lm_head.weight", "mlp.gate.weight")
+        )
+        for name in left
+    )
+
+
+def test_qwen3s_experts_run_through_moe():
+    model = octavo.convert(make("qwen3_moe"))
+    with mock.patch("octavo.nn._experts.moe", wraps=octavo.moe) as moe:
+        logits(model)
+    assert moe.call_count == 2
+
+
+def test_experts_keep_an_activation_of_their_own_but_not_their_old_weights():
+    original = make("qwen3_moe", hidden_act="relu")
+    model = copy.deepcopy(original)
+    old = weakref.ref(model.model.layers[0].mlp.experts.down_proj)
+    octavo.convert(model)
+    gc.collect()
+    assert old() is None
+    assert model.model.layers[0].mlp.experts.activation is not None
+    assert distance(model, twin(model, original)) < NEAR["fp8"]
+
+
+@pytest.mark.parametrize("form", NEAR)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "mixtral"])
+def test_a_converted_model_is_saved_and_loaded(tmp_path, kind, form):
+    model = octavo.convert(make(kind), form)
+    model.save_pretrained(tmp_path)
+    assert distance(octavo.from_pretrained(tmp_path, device="cpu"), model) == 0
+
+
+def test_a_converted_model_generates_after_a_cast(device):
+    model = octavo.convert(make("llama")).to(device, torch.bfloat16)
+    assert model.generate(
+        torch.tensor([[5, 6]], device=device), min_new_tokens=3, max_new_tokens=3
+    ).shape == (1, 5)
+
+
+def test_heads_are_left_alone():
+    config = transformers.BertConfig(**SIZES, intermediate_size=128)
+    model = octavo.convert(transformers.BertForSequenceClassification(config).eval())
+    assert [name for name, each in model.named_modules() if type(each) is nn.Linear] == [
+        "classifier"
+    ]
+    assert logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize("form", NEAR)
+def test_a_weight_that_its_parent_reads_is_left_alone(form):
+    config = transformers.T5Config(vocab_size=96, d_model=128, d_ff=128, num_layers=1)
+    original, ids = transformers.T5ForConditionalGeneration(config).eval(), torch.arange(8)[None]
+    model = octavo.convert(copy.deepcopy(original), form)
+    assert {
+        name.split(".")[-1] for name, each in model.named_modules() if type(each) is nn.Linear
+    } == {"wo", "lm_head"}
+    got, want = (each(ids, decoder_input_ids=ids).logits.detach() for each in (model, original))
+    assert (got - want).norm() < 0.3 * want.norm()
+
+
+def test_routers_ties_and_shared_layers_in_a_plain_module():
+    layers = {name: nn.Linear(32, 32) for name in ("gate", "up", "tied", "other", "shared")}
+    layers["other"].weight = layers["tied"].weight
+    experts = nn.ModuleList([nn.ModuleDict({"gate": nn.Linear(32, 32)})])
+    model = octavo.convert(nn.ModuleDict(layers | {"again": layers["shared"], "experts": experts}))
+    assert set(quantized_layers(model)) == {"up", "shared", "experts.0.gate"}
+    assert model["again"] is model["shared"]
+
+
+def test_skip_and_block():
+    model = octavo.convert(make("llama"), skip=["layers.0", "self_attn", "g*_proj"], block=32)
+    assert {name: each.block for name, each in quantized_layers(model).items()} == {
+        "model.layers.1.mlp.up_proj": (32, 32),
+        "model.layers.1.mlp.down_proj": (32, 32),
+    }
+
+
+@pytest.mark.parametrize("form", NEAR)
+def test_a_refusal_leaves_the_model_unchanged(form):
+    model = make("llama")
+    with pytest.raises(ValueError, match=r"skip: .* none matches 'down'"):
+        octavo.convert(model, form, skip=["down"])
+    model.model.layers[1].mlp.down_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj: .*expected finite"):
+        octavo.convert(model, form)
+    assert not quantized_layers(model)
+    assert not hasattr(model.config, "quantization_config")

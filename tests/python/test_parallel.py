@@ -1,0 +1,127 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import octavo
+from octavo.nn import Fp8Experts, Fp8Linear, W4A8Linear
+from octavo.parallel import column_parallel, expert_parallel, row_parallel, shard
+from support import assert_exact, assert_same_bits, operands
+
+
+def share_of(values, dim, rank, world_size, parts=1):
+    return torch.cat(values.chunk(parts * world_size, dim)[rank::world_size], dim)
+
+
+@given(
+    width=st.sampled_from([1, 24, 96, 128, 192, 576]),
+    world_size=st.integers(1, 4),
+    parts=st.integers(1, 2),
+    dim=st.integers(-3, 2),
+    block=st.sampled_from([(128, 128), (1, None), (None, None), (64, 200)]),
+)
+def test_fp8_shares_keep_every_value_and_one_block(device, width, world_size, parts, dim, block):
+    shape = [2, 130, 140]
+    shape[dim] = (2 if dim % 3 == 0 else width) * world_size * parts
+    whole = octavo.quantize(torch.randn(shape, device=device), block)
+    shares = [shard(whole, dim, rank, world_size, parts=parts) for rank in range(world_size)]
+    assert len({each.block for each in shares}) == 1
+    for rank, each in enumerate(shares):
+        assert_same_bits(
+            octavo.dequantize(each),
+            share_of(octavo.dequantize(whole), dim, rank, world_size, parts),
+        )
+        assert each.codes.is_contiguous()
+        assert each.codes.untyped_storage().nbytes() == each.codes.nbytes
+
+
+@pytest.mark.parametrize(("width", "block"), [(192, 64), (96, 32), (576, 64), (256, 128)])
+def test_shares_that_cut_a_block_add_up_on_the_tuned_path(backend_device, width, block):
+    a, b = operands(5, 136, 4 * width, backend_device)
+    pairs = [(shard(a, 1, rank, 4), shard(b, 1, rank, 4)) for rank in range(4)]
+    assert pairs[1][1].block == (128, block)
+    assert "slow" not in octavo.explain_matmul(*pairs[1])
+    assert_exact(sum(octavo.matmul(*pair, out_dtype=torch.float32) for pair in pairs), a, b)
+
+
+@pytest.mark.parametrize("group_size", [128, None])
+@pytest.mark.parametrize("rank", range(3))
+def test_4_bit_shares_keep_every_value(device, group_size, rank):
+    whole = octavo.quantize_int4(torch.randn(150, 576, device=device), group_size)
+    values = octavo.dequantize(whole)
+    channels, columns = shard(whole, 0, rank, 3, parts=2), shard(whole, 1, rank, 3)
+    for each in (channels, columns):
+        each.validate()
+    assert_same_bits(octavo.dequantize(channels), share_of(values, 0, rank, 3, 2))
+    assert columns.shape[1] == (192, 256, 192)[rank]
+    assert_same_bits(octavo.dequantize(columns)[:, -192:], share_of(values, 1, rank, 3))
+
+
+def test_bad_arguments_are_named():
+    weight = octavo.quantize(torch.ones(6, 128))
+    for arguments, name in [((2, 0, 2), "dim"), ((0, 2, 2), "rank"), ((0, 0, 4), "x")]:
+        with pytest.raises(ValueError, match=f"{name}: expected"):
+            shard(weight, *arguments)
+
+
+def _two_ranks(rank, meeting_place):
+    dist.init_process_group("gloo", f"file://{meeting_place}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    for width in (128, 192):
+        # With its largest value in every 64 columns, a share is quantised as the whole is.
+        x = torch.randn(7, 2 * width).clamp(-3, 3)
+        x[:, ::64] = 3
+        plain = torch.nn.Linear(2 * width, 4 * width)
+        for layer in (
+            Fp8Linear.from_linear(plain),
+            W4A8Linear.from_linear(plain),
+            W4A8Linear.from_linear(plain, None),
+        ):
+            want = layer(x)
+            assert_same_bits(column_parallel(layer, parts=2)(x), share_of(want, 1, rank, 2, 2))
+            torch.testing.assert_close(row_parallel(layer)(share_of(x, 1, rank, 2)), want)
+
+        # Blocks of 64 to begin with, so that the hidden values are quantised alike too.
+        shapes = (6, 4 * width, 2 * width), (6, 2 * width, 2 * width)
+        weights = [
+            octavo.quantize(torch.randn(shape) / 16, block)
+            for shape, block in zip(shapes, [(128, 128), (128, 64)], strict=True)
+        ]
+        layer = Fp8Experts.from_quantized(*weights, limit=2.0)
+        routing = torch.randn(7, 6).topk(3)
+        inputs = x, routing.indices, routing.values
+        for sharded in (expert_parallel(layer), row_parallel(layer)):
+            torch.testing.assert_close(sharded(*inputs), layer(*inputs))
+    dist.destroy_process_group()
+
+
+def test_two_processes_give_one_processs_result(tmp_path):
+    torch.multiprocessing.spawn(_two_ranks, (tmp_path / "meeting",), nprocs=2)
+
+
+def test_the_example_runs_under_torchrun():
+    example = Path(__file__).parents[2] / "examples" / "parallel.py"
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    run = subprocess.run(
+        [*launcher, "--nproc-per-node=2", example],
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=200,
+    )
+    mlp, experts = (
+        float(line.split()[-1]) for line in run.stdout.splitlines() if "differs" in line
+    )
+    assert mlp < 0.05  # Its activations are quantised in narrower blocks.
+    assert experts < 1e-6

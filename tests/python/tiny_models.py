@@ -1,0 +1,92 @@
+"""Small transformers models with random weights, and ways to alter their checkpoints."""
+
+import copy
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import octavo
+
+SIZES = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+DECODER = SIZES | {"num_key_value_heads": 4, "intermediate_size": 256}
+CONFIGS = {
+    "llama": DECODER | {"attention_bias": True},
+    "gpt2": SIZES | {"bos_token_id": 0, "eos_token_id": 0},
+    "qwen3_moe": DECODER
+    | {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 4},
+    "mixtral": DECODER | {"num_local_experts": 3, "num_experts_per_tok": 3},
+    "deepseek_v3": DECODER
+    | {"moe_intermediate_size": 128, "n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1}
+    | {"topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 128, "kv_lora_rank": 128}
+    | {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32},
+}
+QUANTIZED = (octavo.nn.Fp8Linear, octavo.nn.W4A8Linear, octavo.nn.Fp8Experts)
+
+
+def make(kind, **changes):
+    """Every token takes every expert, so that rounding cannot change the routing."""
+    config = transformers.AutoConfig.for_model(
+        kind, initializer_range=0.05, **CONFIGS[kind] | changes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    return model
+
+
+def saved(kind, folder, max_shard_size="1GB", **changes):
+    model = make(kind, **changes)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return model
+
+
+@torch.no_grad()
+def logits(model):
+    return model(torch.arange(5, 29, device=model.device).view(2, -1)).logits.float().cpu()
+
+
+def distance(got, want):
+    return float((logits(got) - logits(want)).norm() / logits(want).norm())
+
+
+def quantized_layers(model):
+    return {name: each for name, each in model.named_modules() if isinstance(each, QUANTIZED)}
+
+
+def twin(model, original):
+    """The original, with the quantised model's weights dequantised into it."""
+    result = copy.deepcopy(original)
+    for name, layer in quantized_layers(model).items():
+        if isinstance(layer, octavo.nn.Fp8Experts):
+            module = result.get_submodule(name)
+            for parameter, weight in zip(module.parameters(), layer.quantized, strict=True):
+                parameter.data.copy_(octavo.dequantize(weight))
+            continue
+        weight = octavo.dequantize(layer.quantized).cpu()
+        experts, _, rest = name.partition(".experts.")
+        if rest:
+            expert, projection = rest.split(".")
+            module = result.get_submodule(f"{experts}.experts")
+            gate, up = module.gate_up_proj.data[int(expert)].chunk(2)
+            down = module.down_proj.data[int(expert)]
+            {"gate_proj": gate, "up_proj": up, "down_proj": down}[projection].copy_(weight)
+        else:
+            module = result.get_submodule(name)
+            module.weight.data.copy_(weight if isinstance(module, torch.nn.Linear) else weight.T)
+    return result
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {key: value.clone() for key, value in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
