@@ -201,6 +201,48 @@ def test_skipped_modules_and_tied_weights(tmp_path):
     assert distance(model, twin(model, original)) < 0.08
 
 
+def test_tied_weights_that_are_stored_with_different_values_come_apart(fp8):
+    want = load(fp8)
+    edit_config(fp8, lambda config: config.update(tie_word_embeddings=True))
+    assert distance(load(fp8), want) == 0
+
+
+def test_a_table_that_the_model_never_saves(tmp_path):
+    sizes = {
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in [("layers", 1), ("ffn_dim", 64)]
+    }
+    config = transformers.MarianConfig(
+        vocab_size=96, d_model=64, pad_token_id=0, decoder_start_token_id=0, **sizes
+    )
+    original = transformers.MarianMTModel(config)
+    original.save_pretrained(tmp_path)
+    key = "model.decoder.embed_positions.weight"
+    assert key not in load_file(tmp_path / "model.safetensors")
+    assert torch.equal(load(tmp_path, format="fp8").get_parameter(key), original.get_parameter(key))
+
+
+def test_a_stale_index_and_a_nested_config(fp8):
+    want = load(fp8)
+    (fp8 / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {WEIGHT: "gone.safetensors"}})
+    )
+    edit_config(
+        fp8,
+        lambda config: config.update(
+            part={"quantization_config": config.pop("quantization_config")}
+        ),
+    )
+    assert distance(load(fp8), want) == 0
+
+
+def test_a_setting_that_the_model_refuses_is_named_with_its_file(fp8):
+    edit_config(fp8, lambda config: config.update(hidden_act="wiggle"))
+    with pytest.raises(ValueError, match=r"config\.json: expected settings .*wiggle"):
+        load(fp8)
+
+
 def test_json_with_a_byte_order_mark_and_crlf(fp8):
     want = load(fp8)
     for path in fp8.glob("*.json"):

@@ -27,7 +27,15 @@ def test_a_converted_model_matches_its_dequantised_twin(device, kind, form):
     left = [name for name, each in model.named_parameters() if each.dim() > 1]
     assert all(
         name.endswith(
-            ("embed_tokens.weight", "wte.weight", "wpe.weight", "lm_head.weight", "mlp.gate.weight")
+            (
+                "embed_tokens.weight",
+                "wte.weight",
+                "wpe.weight",
+                "lm_head.weight",
+                "mlp.gate.weight",
+                "router.weight",
+                "word_embeddings.weight",
+            )
         )
         for name in left
     )
@@ -64,6 +72,34 @@ def test_a_converted_model_generates_after_a_cast(device):
     assert model.generate(
         torch.tensor([[5, 6]], device=device), min_new_tokens=3, max_new_tokens=3
     ).shape == (1, 5)
+
+
+def test_a_converted_model_is_pickled(tmp_path):
+    model = octavo.convert(make("mixtral"), "w4a8")
+    torch.save(model, tmp_path / "model")
+    assert distance(torch.load(tmp_path / "model", weights_only=False), model) == 0
+
+
+def test_a_model_is_converted_once():
+    with pytest.raises(ValueError, match="model: expected unquantised layers alone"):
+        octavo.convert(octavo.convert(make("llama"), skip=["mlp"]), "w4a8")
+
+
+def test_experts_of_another_layout_stay_as_they_are_with_a_warning():
+    config = transformers.GptOssConfig(
+        **SIZES, intermediate_size=64, num_key_value_heads=4, num_local_experts=4
+    )
+    with pytest.warns(UserWarning, match="GptOssExperts stays unquantised"):
+        model = octavo.convert(transformers.GptOssForCausalLM(config).eval())
+    assert (
+        "model.layers.0.mlp.experts" in model.config.quantization_config["modules_to_not_convert"]
+    )
+    assert logits(model).isfinite().all()
+
+
+def test_a_weight_that_a_distant_module_reads_is_left_alone():
+    model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**SIZES)).eval()
+    assert logits(octavo.convert(model)).isfinite().all()
 
 
 def test_heads_are_left_alone():

@@ -69,15 +69,18 @@ def test_never_overwrites_unasked_and_then_only_a_checkpoint(plain, tmp_path, ca
     assert '"fp8"' in (out / "config.json").read_text()
     assert quantize(plain, out, "--format", "w4a8", "--overwrite") == 0
     assert '"qoq"' in (out / "config.json").read_text()
-    (out / "thesis.tex").touch()
+    (out / "tokenizer_training.py").touch()
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "words.model").touch()
     for target, complaint in [
-        (out, "thesis.tex would be lost"),
+        (out, "tokenizer_training.py would be lost"),
+        (tmp_path / "other", "no config.json"),
         (plain, "apart from"),
         (tmp_path, "apart from"),
     ]:
         assert quantize(plain, target, "--overwrite") == 1
         assert complaint in capsys.readouterr().err
-    assert names_in(tmp_path) == {"plain", "out"}
+    assert names_in(tmp_path) == {"plain", "out", "other"}
 
 
 @pytest.mark.parametrize(("fault", "status"), [(KeyboardInterrupt, 130), (OSError, 1)])
@@ -144,3 +147,5 @@ def test_a_published_model_still_makes_sense(tmp_path, capsys, form):
     printed = capsys.readouterr()
     assert "Paris" in printed.out
     assert re.search(r"[\d.]+ tokens/s", printed.err)
+    assert main(["generate", str(tmp_path / "out"), "word " * 9000]) == 1
+    assert "PROMPT: expected fewer than" in capsys.readouterr().err

@@ -16,6 +16,8 @@ CONFIGS = {
     "gpt2": SIZES | {"bos_token_id": 0, "eos_token_id": 0},
     "qwen3_moe": DECODER
     | {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 4},
+    "falcon": SIZES,
+    "granitemoe": DECODER | {"num_local_experts": 3, "num_experts_per_tok": 3},
     "mixtral": DECODER | {"num_local_experts": 3, "num_experts_per_tok": 3},
     "deepseek_v3": DECODER
     | {"moe_intermediate_size": 128, "n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1}

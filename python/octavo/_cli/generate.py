@@ -50,6 +50,11 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(
             f"PROMPT: expected text that the tokenizer in {args.model} can read, got no tokens"
         )
+    room = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    if ids.numel() >= room:
+        raise ValueError(
+            f"PROMPT: expected fewer than the model's {room} tokens, got {ids.numel()}"
+        )
 
     stream = _TimedStream(
         transformers().TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        max_new_tokens=args.max_tokens,
+        max_new_tokens=min(args.max_tokens, room - ids.numel()),
         do_sample=False,
         num_beams=1,
         pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id,

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="NAME",
-        help="modules to leave unquantised, such as down_proj or layers.0",
+        help="modules to leave unquantised, such as self_attn or layers.0",
     )
     parser.add_argument(
         "--block",

@@ -15,7 +15,6 @@ from octavo._quantize import QuantizedTensor
 
 Stored = Tensor | QuantizedTensor | Int4Weight
 
-_SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
 _MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
@@ -28,7 +27,7 @@ class Checkpoint:
         self.folder = files.find_folder(source)
         self.config_path = self.folder / "config.json"
         self.config = files.read_json(self.config_path)
-        self._blocks = scheme.fp8_blocks(self.config_path, self.config.get("quantization_config"))
+        self._blocks = scheme.fp8_blocks(self.config_path, self.config)
         self.files = files.TensorFiles(self.folder)
         self.model = skeleton.build(self.config_path, self.config, dtype)
         self.keys = skeleton.model_names(self.model, self.files.entries)
@@ -95,7 +94,9 @@ class Checkpoint:
         return ValueError(f"{path}: {key}: expected {expected}")
 
     def _scales_of(self, name: str) -> str | None:
-        return next((name + each for each in _SCALE_SUFFIXES if name + each in self.keys), None)
+        return next(
+            (name + each for each in skeleton.SCALE_SUFFIXES if name + each in self.keys), None
+        )
 
     def _shaped(self, name: str, shape: Sequence[int], device: torch.device) -> Tensor:
         tensor = self._tensor(name, device)

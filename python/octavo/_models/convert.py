@@ -9,6 +9,7 @@ from torch import nn
 from octavo._arguments import wrong_type
 from octavo._models import layers, survey
 from octavo._models.recipe import Format, Recipe
+from octavo.nn._frozen import FrozenModule
 from octavo.nn._linear import linear_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,16 +22,18 @@ def convert(
     """Replaces the model's `Linear`, `Conv1D` and experts modules with quantised ones, in place.
 
     Embeddings, routers and heads are left alone, and so is a layer whose weight is tied, or is read
-    by its parent. If any layer is refused, the model is unchanged.
+    by other modules. If any layer is refused, the model is unchanged.
 
     Args:
-        skip: More modules to leave alone, by any run of parts of their names, such as `down_proj`,
-            `layers.0` or `vision*`.
+        skip: More modules to leave alone, by any run of parts of their names, such as `self_attn`,
+            `layers.0` or `vision*`. Stacked experts are one module.
         block: The side of FP8's blocks. By default the largest of 128, 64 and 32 that divides every
             matrix, or else 128.
     """
     if not isinstance(model, nn.Module):
         raise wrong_type("model", "a torch.nn.Module", model)
+    if any(isinstance(each, FrozenModule) for each in model.modules()):
+        raise ValueError("model: expected unquantised layers alone, as its config names one format")
     chosen = survey.worth_quantizing(model, skip)
     if not chosen:
         raise ValueError("model: expected layers to quantise inside it, but found none")

@@ -97,7 +97,8 @@ class TensorFiles:
 
 
 def _listed_in(folder: Path) -> dict[str, Path]:
-    if not (folder / INDEX).exists():
+    # As transformers does, as saving one file over several leaves their index behind.
+    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return {}
     names = read_json(folder / INDEX).get("weight_map")
     if not isinstance(names, dict) or not names:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +44,7 @@ def unstacked(stacked_name: str, stack: Tensor) -> Iterator[tuple[int, str, Tens
 def fp8_experts_for(
     module: nn.Module, gate_up: QuantizedTensor, down: QuantizedTensor
 ) -> Fp8Experts:
-    activation = _activation_of(module)
+    activation = _ModelsActivation(module)
     limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None)
     if module.has_gate and _is_silu_gate(activation, limit):
         return Fp8Experts.from_quantized(gate_up, down, limit=limit)
@@ -51,14 +52,21 @@ def fp8_experts_for(
 
 
 def looped_experts_for(module: nn.Module, experts: Sequence[dict[str, nn.Module]]) -> LoopedExperts:
-    return LoopedExperts(experts, _activation_of(module))
+    return LoopedExperts(experts, _ModelsActivation(module))
 
 
-def _activation_of(experts: nn.Module) -> Activation:
-    shell = copy.copy(experts)
-    shell._parameters = {}  # Its methods must not keep the unquantised weights alive.
-    activation: Activation = shell._apply_gate if shell.has_gate else shell.act_fn  # type: ignore[assignment]
-    return activation
+class _ModelsActivation:
+    """What an experts module applies between its two products."""
+
+    def __init__(self, experts: nn.Module) -> None:
+        self._shell: Any = copy.copy(experts)
+        self._shell._parameters = {}  # It must not keep the unquantised weights alive.
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result: Tensor = (
+            self._shell._apply_gate(x) if self._shell.has_gate else self._shell.act_fn(x)
+        )
+        return result
 
 
 def _is_silu_gate(activation: Activation, limit: float | None) -> bool:

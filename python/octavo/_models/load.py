@@ -157,16 +157,24 @@ class _Loader:
         return _values(weight, dtype).mT.contiguous() if flipped else _values(weight, dtype)
 
     def _fill(self, blanks: dict[str, Tensor]) -> None:
-        """Tied tensors are read once, under whichever of their names the checkpoint has."""
+        """Tied tensors stay tied, unless the checkpoint has different values for them."""
         ties: dict[Tensor, list[str]] = {}
         for name, blank in blanks.items():
             ties.setdefault(blank, []).append(name)
         for blank, names in ties.items():
-            value = self._plain(next(filter(self._checkpoint.has, names), names[0]), blank)
+            stored = list(filter(self._checkpoint.has, names))
+            if not stored and skeleton.recompute(self._model, names):
+                continue
+            values = {name: self._plain(name, blank) for name in stored or names[:1]}
             if isinstance(blank, nn.Parameter):
-                value = nn.Parameter(value, requires_grad=False)
+                values = {
+                    name: nn.Parameter(each, requires_grad=False) for name, each in values.items()
+                }
+            first = next(iter(values.values()))
             for name in names:
-                setattr(self._owner(name), name.rpartition(".")[2], value)
+                value = values.get(name, first)
+                tied = value is first or torch.equal(value, first)
+                setattr(self._owner(name), name.rpartition(".")[2], first if tied else value)
 
 
 def _values(weight: Stored, dtype: torch.dtype) -> Tensor:

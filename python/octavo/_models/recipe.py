@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from octavo._arguments import check_choice, resolve_block
 from octavo._int4.rounding import quantize_int4
 from octavo._int4.weight import Int4Weight
-from octavo._models.survey import is_experts, is_linear
+from octavo._models.survey import holds_experts, is_linear
 from octavo._quantize import QuantizedTensor, quantize
 
 Format = Literal["fp8", "w4a8"]
@@ -57,7 +57,9 @@ class Recipe:
     def config(self, model: nn.Module, quantized: Iterable[str]) -> dict[str, Any]:
         """The `quantization_config`, for a model that is not yet converted."""
         layers = {
-            name for name, each in model.named_modules() if is_linear(each) or is_experts(each)
+            name
+            for name, each in model.named_modules()
+            if is_linear(each) or holds_experts(name, each)
         }
         entries: dict[str, Any] = {"quant_method": "qoq", "wbits": 4, "group_size": 128}
         if self.format == "fp8":

@@ -35,11 +35,20 @@ class _Section:
         raise self.refusal(key, "two positive sizes")
 
 
-def fp8_blocks(path: Path, config: object) -> list[StoredBlock]:
+def fp8_blocks(path: Path, config: dict[str, Any], prefix: str = "") -> list[StoredBlock]:
     """The blocks that the checkpoint's FP8 weights may have. Refuses what Octavo cannot run."""
-    if config is None:
-        return []
-    section = _Section(path, "quantization_config", config)
+    blocks = []
+    for key, value in config.items():
+        if key == "quantization_config" and value is not None:
+            blocks += _blocks_of(_Section(path, prefix + key, value))
+        elif isinstance(
+            value, dict
+        ):  # A part of the model, such as `text_config`, may have its own.
+            blocks += fp8_blocks(path, value, f"{prefix}{key}.")
+    return blocks
+
+
+def _blocks_of(section: _Section) -> list[StoredBlock]:
     method = section.choice("quant_method", "fp8", "compressed-tensors", "qoq")
     if method == "qoq":
         section.choice("wbits", 4, None)

@@ -4,13 +4,14 @@ import importlib
 import json
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+SCALE_SUFFIXES = ("_scale_inv", "_scale")
 # Through these, a config could name code to download, or a quantiser of transformers' own.
 _DROPPED_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
 
@@ -31,6 +32,13 @@ def build(path: Path, content: dict[str, Any], dtype: torch.dtype | None) -> Any
             f"{path}: model_type: expected one that transformers {library.__version__} has, "
             f"as a checkpoint's own code is never run, got {kind!r}"
         )
+    try:
+        return _build(library, content, dtype)
+    except Exception as error:  # Models check their settings in every way, or not at all.
+        raise ValueError(f"{path}: expected settings that {kind} accepts: {error!r}") from error
+
+
+def _build(library: Any, content: dict[str, Any], dtype: torch.dtype | None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(_without_code(content)))
         config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -49,6 +57,17 @@ def build(path: Path, content: dict[str, Any], dtype: torch.dtype | None) -> Any
         return make(config, dtype=dtype).eval()
 
 
+def recompute(model: Any, names: Sequence[str]) -> bool:
+    """Fills in a tensor that the model never saves, such as a table of sines."""
+    patterns = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    if not all(name.endswith(tuple(patterns)) for name in names):
+        return False
+    for name in names:
+        owner = model.get_submodule(name.rpartition(".")[0])
+        model._init_weights(owner.to_empty(device="cpu", recurse=False))
+    return True
+
+
 def model_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
     """From the model's name for each tensor to the checkpoint's."""
     mapping = importlib.import_module("transformers.conversion_mapping")
@@ -60,13 +79,15 @@ def model_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
     prefix = f"{model.base_model_prefix}."
     names = {}
     for key in keys:
-        name = key
+        # Some renamings know only the weight's name, and its scales must follow it.
+        suffix = next((each for each in SCALE_SUFFIXES if key.endswith(f"weight{each}")), "")
+        name = key.removesuffix(suffix)
         for renaming in renamings:
             name = renaming.rename_source_key(name)[0]
         # A body and a whole model load each other's files.
         if name.partition(".")[0] not in roots:
             name = name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
-        names[name] = key
+        names[name + suffix] = key
     return names
 
 

@@ -43,13 +43,11 @@ def check_replaceable(out: Path, source: Path, overwrite: bool) -> None:
         return
     if not overwrite:
         raise FileExistsError(f"{out}: already exists; give --overwrite to replace it")
+    if not (out / "config.json").is_file():
+        raise FileExistsError(f"{out}: expected a checkpoint to replace, but it has no config.json")
     ours = ("config.json", "model*.safetensors", files.INDEX, *files.COMPANIONS)
-    others = (
-        [out]
-        if out.is_file()
-        else [p for p in out.iterdir() if p.is_dir() or not any(map(p.match, ours))]
-    )
-    if others:
-        raise FileExistsError(
-            f"{out}: expected only a checkpoint to replace, but {others[0].name} would be lost"
-        )
+    for path in out.iterdir():
+        if path.is_dir() or path.suffix == ".py" or not any(map(path.match, ours)):
+            raise FileExistsError(
+                f"{out}: expected only a checkpoint to replace, but {path.name} would be lost"
+            )

@@ -7,8 +7,9 @@ import dis
 import functools
 import inspect
 import itertools
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -22,8 +23,14 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A subclass with a `forward` of its own may do anything."""
-    return type(module).forward is nn.Linear.forward or is_conv1d(module)
+    """A subclass with a `forward` of its own may do anything. Falcon's is known to do the same."""
+    kind = type(module)
+    return kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear" or is_conv1d(module)
+
+
+def holds_experts(name: str, module: nn.Module) -> bool:
+    """In any layout."""
+    return name.endswith(".experts") and next(module.parameters(recurse=False), None) is not None
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -39,16 +46,13 @@ def is_experts(module: nn.Module) -> bool:
 
 def replaceable(model: nn.Module) -> dict[str, nn.Module]:
     """Each module that a quantised one can stand in for, under each of its names."""
-    found = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if name and (is_linear(module) or is_experts(module)):
-            parent, _, child = name.rpartition(".")
-            if not any(
-                child in _weights_read_by(kind)
-                for kind in type(model.get_submodule(parent)).__mro__
-            ):
-                found[name] = module
-    return found
+    return {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if name
+        and (is_linear(module) or is_experts(module))
+        and not _is_read_from_above(model, name)
+    }
 
 
 def worth_quantizing(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
@@ -59,6 +63,12 @@ def worth_quantizing(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Modu
     for pattern in skip:
         if not any(_matches(name, [pattern]) for name in names):
             raise ValueError(f"skip: expected the names of modules, but none matches {pattern!r}")
+    for name, module in model.named_modules():
+        if holds_experts(name, module) and not is_experts(module) and not _matches(name, skip):
+            warnings.warn(
+                f"{type(module).__name__} stays unquantised: Octavo has no layer for its layout",
+                stacklevel=1,
+            )
     body = set(getattr(model, "base_model", model).modules())
     body.discard(getattr(model, "get_output_embeddings", lambda: None)())
     owners = Counter(id(each) for module in model.modules() for each in module.parameters(False))
@@ -77,17 +87,28 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
+def _path_to(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:
+    """Each module above the named one, with the child that leads on."""
+    for part in name.split("."):
+        yield model, part
+        model = model.get_submodule(part)
+
+
 def _is_router(model: nn.Module, name: str) -> bool:
-    parts = name.split(".")
     return any(
-        part in ROUTER_NAMES and hasattr(model.get_submodule(".".join(parts[:depth])), "experts")
-        for depth, part in enumerate(parts)
+        child in ROUTER_NAMES and hasattr(above, "experts")
+        for above, child in _path_to(model, name)
     )
+
+
+def _is_read_from_above(model: nn.Module, name: str) -> bool:
+    kinds = {kind for above, _ in _path_to(model, name) for kind in type(above).__mro__}
+    return any(name.rpartition(".")[2] in _weights_read_by(kind) for kind in kinds)
 
 
 @functools.cache
 def _weights_read_by(kind: type) -> set[str]:
-    """The children whose `weight` a class's methods reach for, rather than calling the child."""
+    """The modules whose `weight` a class's methods reach for, rather than calling them."""
     children = set()
     for name, method in vars(kind).items():
         if inspect.isfunction(method) and not any(word in name for word in ("init", "reset")):

@@ -98,7 +98,7 @@ class Quantization:
             if not isinstance(weight, Tensor) or not weight.is_floating_point():
                 raise self._checkpoint.refusal(name, "floating-point values")
             squares = 0.0
-            for part, matrix in self._matrices(key, weight, transposed):
+            for part, matrix in self._matrices(key, name, weight, transposed):
                 quantized = self.recipe.matrix(f"{path}: {key}", matrix)
                 tensors |= {
                     each: value.cpu().contiguous()
@@ -112,14 +112,16 @@ class Quantization:
             raise OSError(f"{out}: could not be written: {error}") from None
         return {key: tensor.nbytes for key, tensor in tensors.items()}
 
-    def _matrices(self, key: str, weight: Tensor, transposed: bool) -> Iterator[tuple[str, Tensor]]:
+    def _matrices(
+        self, key: str, name: str, weight: Tensor, transposed: bool
+    ) -> Iterator[tuple[str, Tensor]]:
         """FP8 keeps a tensor's shape. A 4-bit weight is always one `[N, K]` matrix."""
         if self.recipe.format == "fp8":
             yield key, weight
         elif weight.dim() == 2:
             yield key, weight.mT if transposed else weight
         else:
-            module, _, stack = key.rpartition(".")
+            module, _, stack = name.rpartition(".")
             for expert, projection, matrix in layers.unstacked(stack, weight):
                 yield f"{module}.{expert}.{projection}.weight", matrix
 

@@ -98,8 +98,12 @@ class Fp8Product {
     return part + T::kWeightCodeBytes + 4 * (step * kWarpChannels + channel);
   }
 
-  /// A lane sees to the scales of one of the tokens that its warp loads.
   __device__ int own_fragment(int turn) const { return seat_.column + turn * T::kSliceWarps; }
+  __device__ bool has_turn(int turn) const {
+    return T::kFragments % T::kSliceWarps == 0 || own_fragment(turn) < T::kFragments;
+  }
+
+  /// A lane sees to the scales of one of the tokens that its warp loads.
   __device__ int own_token() const {
     return own_fragment(seat_.lane / kMmaTokens) * kMmaTokens + seat_.lane % kMmaTokens;
   }
@@ -132,8 +136,7 @@ class Fp8Product {
     Codes codes{};
 #pragma unroll
     for (int turn = 0; turn < T::kTurns; ++turn) {
-      if (T::kFragments % T::kSliceWarps == 0 || own_fragment(turn) < T::kFragments)
-        token_reader_.read(codes.tokens[turn], stage.tokens, own_fragment(turn));
+      if (has_turn(turn)) token_reader_.read(codes.tokens[turn], stage.tokens, own_fragment(turn));
     }
     if (owns_token()) codes.token_scales = shared_at<TokenScales>(own_scales(stage.tokens));
     weight_reader_.read(codes.weights, stage.weights);
@@ -160,7 +163,7 @@ class Fp8Product {
       shared_at<TokenScales>(own_scales(panel + T::kTokenCodeBytes)) = codes.token_scales;
 #pragma unroll
     for (int turn = 0; turn < T::kTurns; ++turn) {
-      if (!has_fragment(own_fragment(turn))) break;
+      if (T::kGrouped ? !has_fragment(own_fragment(turn)) : !has_turn(turn)) break;
 #pragma unroll
       for (int depth = 0; depth < kDepths; ++depth) {
         Tokens tokens;
