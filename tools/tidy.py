@@ -23,6 +23,7 @@ def cuda_flags(nvcc: str) -> list[str]:
         *("-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"),
         *(f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl"),
         "-Wno-unknown-cuda-version",
+        "-Wno-unknown-attributes",  # nvcc's own, such as maxnreg.
     ]
 
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <memory>
 #include <vector>
 
 #include "cpu/backend.hpp"
@@ -49,7 +48,7 @@ class Worker {
   Worker(const Kernels& kernels, int most_tokens, int panel_spans)
       : kernels_(kernels),
         panel_spans_(panel_spans),
-        wide_(std::make_unique_for_overwrite<WideSpan[]>(kStripChannels + panel_spans)),
+        wide_(kStripChannels + panel_spans),
         sums_(static_cast<std::size_t>(most_tokens) * kSumsStride) {}
 
   void compute(const MatmulProblem& problem, const Tile& tile) {
@@ -119,7 +118,7 @@ class Worker {
                                    codes + rows_ahead * b.codes.row_stride, wide_[i]);
         read_scales(b, row, span, wide_[i]);
       }
-      kernels_.fp8.multiply({.channels = wide_.get(),
+      kernels_.fp8.multiply({.channels = wide_.data(),
                              .tokens = tokens,
                              .token_count = tile.tokens,
                              .segments = span.size,
@@ -145,7 +144,7 @@ class Worker {
 
   const Kernels& kernels_;
   int panel_spans_;
-  std::unique_ptr<WideSpan[]> wide_;  ///< The strip, and then the panel.
+  std::vector<WideSpan> wide_;  ///< The strip, and then the panel.
   std::vector<float> sums_;
   std::vector<Span> spans_;
   std::array<std::uint8_t, kSpanCols> gathered_{};

@@ -54,6 +54,6 @@ struct Avx2 {
 
 }  // namespace
 
-constinit const Kernels kAvx2Kernels = kernels_for<Avx2>();
+constexpr Kernels kAvx2Kernels = kernels_for<Avx2>();
 
 }  // namespace octavo::cpu

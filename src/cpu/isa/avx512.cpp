@@ -7,6 +7,6 @@ struct Plain : Avx512<Plain> {};
 
 }  // namespace
 
-constinit const Kernels kAvx512Kernels = kernels_for<Plain>();
+constexpr Kernels kAvx512Kernels = kernels_for<Plain>();
 
 }  // namespace octavo::cpu

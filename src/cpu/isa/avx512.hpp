@@ -53,6 +53,10 @@ struct Avx512 {
   static Words add_scaled(Words sums, Words partial, Words scales) {
     return Words(_mm512_dpwssd_epi32(__m512i(sums), __m512i(partial), __m512i(scales)));
   }
+
+ private:
+  Avx512() = default;
+  friend Local;
 };
 
 }  // namespace octavo::cpu

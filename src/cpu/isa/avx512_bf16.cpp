@@ -18,6 +18,6 @@ struct WithBf16 : Avx512<WithBf16> {
 
 }  // namespace
 
-constinit const Kernels kAvx512Bf16Kernels = kernels_for<WithBf16>();
+constexpr Kernels kAvx512Bf16Kernels = kernels_for<WithBf16>();
 
 }  // namespace octavo::cpu

@@ -71,6 +71,6 @@ struct Portable {
 
 }  // namespace
 
-constinit const Kernels kPortableKernels = kernels_for<Portable>();
+constexpr Kernels kPortableKernels = kernels_for<Portable>();
 
 }  // namespace octavo::cpu

@@ -67,7 +67,7 @@ class W4A8Loops {
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) sums[t] = {Words{}, Words{}};
 #pragma GCC unroll 1
-    for (int pack = 0; pack < w4a8::kGroupCols / w4a8::kPackSide; ++pack) {
+    for (std::ptrdiff_t pack = 0; pack < w4a8::kGroupCols / w4a8::kPackSide; ++pack) {
 #pragma GCC unroll 2
       for (int byte = 0; byte < kLineBytes; byte += kVectorBytes) {
         const auto codes = load_as<Words>(line + pack * w4a8::kPackBytes + byte);
@@ -102,7 +102,7 @@ class W4A8Loops {
         packs + std::min(2 * kGroupBytes, strip.end_of_weights - packs - kGroupBytes);
     const Columns scales = scales_of(strip, group);
 #pragma GCC unroll 1
-    for (int line = 0; line < kLines; ++line) {
+    for (std::ptrdiff_t line = 0; line < kLines; ++line) {
 #pragma GCC unroll 4
       for (int i = 0; i < kGroupBytes / kLines; i += kLineBytes) {
         __builtin_prefetch(upcoming + line * (kGroupBytes / kLines) + i);

@@ -69,7 +69,7 @@ constexpr Kernel w4a8_tile(int tokens, int channels, int warps) {
 
 inline constexpr std::array kKernels = {
     fp8_tile(8, 32, 4),      fp8_tile(8, 64, 4),       fp8_tile(16, 32, 4),
-    fp8_tile(16, 64, 4),     fp8_tile(32, 32, 3),      fp8_tile(32, 64, 3),
+    fp8_tile(16, 64, 4),     fp8_tile(32, 32, 2),      fp8_tile(32, 64, 3),
     fp8_tile(64, 64, 2),     fp8_tile(64, 128, 2),     fp8_tile(96, 128, 2),
     fp8_tile(128, 128, 2),   fp8_tile(16, 64, 3, 32),  fp8_tile(64, 128, 2, 32),
     grouped_tile(16, 64, 3), grouped_tile(64, 128, 2), grouped_tile(32, 128, 2, 32),
