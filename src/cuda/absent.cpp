@@ -12,7 +12,7 @@ namespace {
 }  // namespace
 
 bool is_built() { return false; }
-int device_count() { return 0; }
+bool has_driver() { return false; }
 
 // NOLINTBEGIN(readability-named-parameter)
 DeviceInfo device_info(int) { absent(); }

@@ -14,11 +14,11 @@
 
 namespace octavo::gpu {
 
-/// Whether this build has kernels. Without them there are no devices, and all else here throws.
+/// Whether this build has kernels. Without them there is no driver, and all else here throws.
 bool is_built();
 
-/// 0 where there is no driver.
-int device_count();
+/// Does not start CUDA, which would keep a forked process from using it.
+bool has_driver();
 
 struct DeviceInfo {
   int architecture = 0;  ///< 90 for sm90.

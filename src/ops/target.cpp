@@ -27,23 +27,14 @@ std::optional<Enum> forced(const char* variable, const auto& names) {
          ", got '", value, "'");
 }
 
-/// wgmma exists on sm90 alone: later architectures dropped it.
-bool can_run(const gpu::DeviceInfo& device, Backend backend) {
-  return backend == Backend::sm90 ? device.architecture == 90 : device.architecture >= 80;
-}
-
-/// Otherwise a test of that back end could pass on the CPU unnoticed.
-void check_some_gpu_runs(Backend backend) {
-  for (int index = 0; index < gpu::device_count(); ++index) {
-    if (can_run(gpu::device_info(index), backend)) return;
-  }
-  throw DeviceError(std::string("OCTAVO_BACKEND asks for ") + name_of(backend) + ", but " +
-                    (gpu::is_built() ? "no GPU here can run it" : "this build is CPU-only"));
-}
-
 Target cpu_target(std::optional<Backend> backend) {
   if (backend == Backend::reference) return {};
-  if (backend && is_gpu(*backend)) check_some_gpu_runs(*backend);
+  // Otherwise a test of that back end could pass on the CPU unnoticed.
+  if (backend && is_gpu(*backend) && !gpu::has_driver()) {
+    throw DeviceError(
+        std::string("OCTAVO_BACKEND asks for ") + name_of(*backend) + ", but " +
+        (gpu::is_built() ? "this machine has no CUDA driver" : "this build is CPU-only"));
+  }
   const CpuIsa isa = forced<CpuIsa>("OCTAVO_CPU_ISA", kCpuIsaNames).value_or(cpu::fastest_isa());
   if (isa > cpu::newest_isa()) {
     throw DeviceError(std::string("OCTAVO_CPU_ISA asks for ") + name_of(isa) +
@@ -58,8 +49,9 @@ Target gpu_target(std::optional<Backend> backend, int index) {
     return DeviceError(need + ", but device " + std::to_string(index) + " is sm" +
                        std::to_string(device.architecture));
   };
-  if (!can_run(device, Backend::sm80)) throw unable("Octavo needs sm80 or later");
-  const bool hopper = can_run(device, Backend::sm90);
+  if (device.architecture < 80) throw unable("Octavo needs sm80 or later");
+  // wgmma exists on sm90 alone: later architectures dropped it.
+  const bool hopper = device.architecture == 90;
   if (backend == Backend::sm90 && !hopper) throw unable("OCTAVO_BACKEND asks for sm90");
   return {.backend = hopper && backend != Backend::sm80 ? Backend::sm90 : Backend::sm80,
           .sm_count = device.sm_count,

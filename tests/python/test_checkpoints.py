@@ -176,6 +176,14 @@ def test_narrow_scales(fp8, dtype):
     assert torch.equal(load(fp8).get_submodule(LAYER).weight_scale_inv, want)
 
 
+def test_scales_with_their_axes_of_length_1_dropped(fp8):
+    want = load(fp8)
+    edit_tensors(
+        fp8, lambda tensors: tensors.update({key: x.squeeze() for key, x in tensors.items()})
+    )
+    assert distance(load(fp8), want) == 0
+
+
 def test_a_weight_and_its_scales_in_different_files(fp8):
     want, tensors = load(fp8), load_file(fp8 / "model.safetensors")
     places = {key: f"{'scales' if 'scale' in key else 'rest'}.safetensors" for key in tensors}

@@ -1,9 +1,8 @@
 """Bad input gets an error that names the argument, and nothing is written."""
 
+import contextlib
+import ctypes
 import math
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -154,13 +153,13 @@ def test_an_unknown_back_end(device, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["sm80", "sm90"])
-def test_a_back_end_that_no_device_runs(backend):
-    script = "import octavo, torch; octavo.quantize(torch.ones(2, 128))"
-    environment = os.environ | {"OCTAVO_BACKEND": backend, "CUDA_VISIBLE_DEVICES": ""}
-    run = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False
-    )
-    assert f"RuntimeError: OCTAVO_BACKEND asks for {backend}, but " in run.stderr
+def test_a_gpus_back_end_on_a_machine_with_no_driver(backend, monkeypatch):
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("needs a machine with no CUDA driver")
+    monkeypatch.setenv("OCTAVO_BACKEND", backend)
+    with pytest.raises(RuntimeError, match=f"OCTAVO_BACKEND asks for {backend}, but this "):
+        octavo.quantize(torch.ones(2, 128))
 
 
 def test_an_unknown_instruction_set(monkeypatch):

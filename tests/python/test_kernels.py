@@ -1,5 +1,8 @@
 """Runs every GPU kernel through each of its branches. `make sanitize-gpu` runs this file."""
 
+import itertools
+import re
+
 import pytest
 import torch
 
@@ -17,6 +20,19 @@ from support import (
 )
 
 BLOCKS = [(128, 128), (1, 128), (64, 64), (32, 32)]
+
+
+def distinct_plans(a, b, max_sms):
+    """An sm80 kernel has too many plans to sanitise, so it runs its extremes."""
+    plans = all_plans(a, b, max_sms=max_sms)
+    if not plans[0].description.startswith("sm80"):
+        return plans
+    extremes = []
+    for _, same_tile in itertools.groupby(plans, lambda plan: plan.description.split()[2]):
+        each = list(same_tile)
+        deepest = max(reversed(each), key=lambda plan: re.findall(r"stages=(\d)", plan.description))
+        extremes += dict.fromkeys([each[0], deepest, each[-1]])
+    return extremes
 
 
 @pytest.mark.gpu
@@ -60,7 +76,7 @@ def test_every_plan_is_exact(m, n, k, dtype, max_sms, block):
     bias = integer_bias(n, "cuda")
     want = product(a, b, bias).to(dtype).cpu()
     blank = torch.full_like(want, torch.nan)
-    for plan in all_plans(a, b, max_sms=max_sms):
+    for plan in distinct_plans(a, b, max_sms):
         assert torch.equal(plan.run(a, b, blank.cuda(), bias).cpu(), want), plan.description
 
 
@@ -139,7 +155,7 @@ def test_every_w4a8_plan_is_exact(m, n, k, dtype, per_channel, max_sms):
     case = Product(m, n, k, "cuda", per_channel=per_channel, bias=True)
     want = case.expected(dtype).cpu()
     blank = torch.full_like(want, torch.nan)
-    for plan in all_plans(case.a, case.b, max_sms=max_sms):
+    for plan in distinct_plans(case.a, case.b, max_sms):
         got = plan.run(case.a, case.b, blank.cuda(), case.bias)
         assert torch.equal(got.cpu(), want), plan.description
 

@@ -135,11 +135,9 @@ class Checkpoint:
                 math.ceil(size / each) for size, each in zip(codes.shape[-2:], block, strict=True)
             )
             shapes.append(shape := [*codes.shape[:-2], *counts])
-            # A scale for a whole axis may be stored without that axis.
-            lean = None in stored and scales.squeeze().shape == tuple(
-                size for size in shape if size != 1
-            )
-            if lean or list(scales.shape) == shape:
+            # Writers drop axes of length 1, or give a lone scale one.
+            lean = scales.squeeze().shape == tuple(size for size in shape if size != 1)
+            if list(scales.shape) == shape or (lean and scales.dim() != len(shape)):
                 return QuantizedTensor(codes, scales.view(shape).to(codes.device), block)
         raise self.refusal(name, f"shape {' or '.join(map(str, shapes))}, got {list(scales.shape)}")
 

@@ -1,5 +1,7 @@
 #include "cuda/runtime/device.hpp"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <string>
 #include <vector>
@@ -50,11 +52,9 @@ const ContextFunctions& contexts() {
 
 bool is_built() { return true; }
 
-int device_count() {
-  int count = 0;
-  if (cudaGetDeviceCount(&count) == cudaSuccess) return std::min(count, kMaxDevices);
-  cudaGetLastError();
-  return 0;
+bool has_driver() {
+  static const bool found = dlopen("libcuda.so.1", RTLD_LAZY) != nullptr;
+  return found;
 }
 
 void check(cudaError_t status, const char* action) {
