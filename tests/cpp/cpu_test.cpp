@@ -140,12 +140,12 @@ TEST_P(EachIsa, MultipliesW4A8WithinItsBuffers) {
     const int m = up_to(15);
     const int n = up_to(70);
     const int k = up_to(700);
-    const int rows = round_up(n, w4a8::kPackSide);
+    const int padded = round_up(n, w4a8::kPackSide);
     const std::int64_t groups = ceil_div(k, w4a8::kGroupCols);
-    const Int4Weight weight{.packed = bytes(rows, groups * w4a8::kGroupCols / 2, -128, 256),
-                            .scales = powers_of_two(1, rows),
-                            .group_scales = bytes(groups, rows, -4, 9),
-                            .group_zeros = bytes(groups, rows, -60, 121),
+    const Int4Weight weight{.packed = bytes(padded, groups * w4a8::kGroupCols / 2, -128, 256),
+                            .scales = powers_of_two(1, padded),
+                            .group_scales = bytes(groups, padded, -4, 9),
+                            .group_zeros = bytes(groups, padded, -60, 121),
                             .rows = n,
                             .cols = k};
     expect_the_references_result(

@@ -111,7 +111,7 @@ class W4A8Loops {
 #pragma GCC unroll 2
       for (int nibble = 0; nibble < 2; ++nibble) {
         // Two neighbouring columns scale the even words and the odd.
-        const auto pair = load_as<std::uint64_t>(&scales[4 * line + 2 * nibble]);
+        const auto pair = load_as<std::uint64_t>(&scales[2 * (2 * line + nibble)]);
         const auto pairs = Words(broadcast<Vector<std::uint64_t, kVectorBytes>>(pair));
 #pragma GCC unroll 8
         for (int t = 0; t < kTokens; ++t) {
