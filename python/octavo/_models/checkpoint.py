@@ -1,6 +1,5 @@
 """A checkpoint's weights, by the names that its model has for them."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from octavo._int4.weight import STORED_NAMES, Int4Weight
 from octavo._models import files, scheme, skeleton
 from octavo._models.layers import unstacked
 from octavo._quantize import QuantizedTensor
+from octavo._scales import scales_shape
 
 Stored = Tensor | QuantizedTensor | Int4Weight
 
@@ -35,9 +35,7 @@ class Checkpoint:
     @property
     def is_quantized(self) -> bool:
         entries = self.files.entries.items()
-        return any(
-            key.endswith(".qweight") or entry.dtype.startswith("F8") for key, entry in entries
-        )
+        return any(key.endswith(".qweight") or entry.is_fp8 for key, entry in entries)
 
     def has(self, name: str) -> bool:
         return name in self.keys or _sibling(name, "qweight") in self.keys
@@ -49,7 +47,7 @@ class Checkpoint:
     def holds_codes(self, name: str) -> bool:
         if name not in self.keys:
             return self.has(name)
-        return self.files.entries[self.keys[name]].dtype.startswith("F8")
+        return self.files.entries[self.keys[name]].is_fp8
 
     def expert_weight(self, experts: str, expert: int, projection: str) -> str:
         """The name of one expert's weight, where they are stored one by one."""
@@ -131,10 +129,7 @@ class Checkpoint:
         shapes = []
         for stored in self._blocks:
             block = resolve_block(stored, codes.shape)
-            counts = (
-                math.ceil(size / each) for size, each in zip(codes.shape[-2:], block, strict=True)
-            )
-            shapes.append(shape := [*codes.shape[:-2], *counts])
+            shapes.append(shape := scales_shape(codes.shape, block))
             # Writers drop axes of length 1, or give a lone scale one.
             lean = scales.squeeze().shape == tuple(size for size in shape if size != 1)
             if list(scales.shape) == shape or (lean and scales.dim() != len(shape)):

@@ -51,8 +51,7 @@ def read_json(path: Path) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Entry:
     path: Path
-    dtype: str
-    """As safetensors names it."""
+    is_fp8: bool
 
 
 class TensorFiles:
@@ -75,7 +74,7 @@ class TensorFiles:
                     raise ValueError(
                         f"{path}: {key}: expected once, but {self.entries[key].path} has it too"
                     )
-                self.entries[key] = Entry(path, file.get_slice(key).get_dtype())
+                self.entries[key] = Entry(path, file.get_slice(key).get_dtype().startswith("F8"))
         for key, path in listed.items():
             if key not in self.entries:
                 raise ValueError(f"{path}: {key}: expected here as {INDEX} says, but it is missing")

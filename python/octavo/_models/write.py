@@ -10,11 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from octavo._int4.weight import STORED_NAMES, Int4Weight
+from octavo._int4.weight import Int4Weight
 from octavo._models import files, layers, survey
 from octavo._models.checkpoint import Checkpoint
 from octavo._models.recipe import Format, Recipe
 from octavo._quantize import QuantizedTensor, dequantize
+from octavo.nn import W4A8Linear
 
 Report = Callable[[str, float | None], None]
 """Is told of each tensor that is done, with its relative error if it was quantised."""
@@ -129,11 +130,7 @@ class Quantization:
 def _stored(key: str, weight: QuantizedTensor | Int4Weight) -> dict[str, Tensor]:
     if isinstance(weight, QuantizedTensor):
         return {key: weight.codes, f"{key}_scale_inv": weight.scales}
-    tensors = {
-        key.removesuffix("weight") + name: getattr(weight, each)
-        for each, name in STORED_NAMES.items()
-    }
-    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    return W4A8Linear.from_quantized(weight).state_dict(prefix=key.removesuffix("weight"))
 
 
 def _squared_norm(values: Tensor) -> float:

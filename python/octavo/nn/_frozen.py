@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo._scales import scales_shape
+
 FP8 = torch.float8_e4m3fn
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -41,6 +43,4 @@ class FrozenModule(torch.nn.Module):
 
 
 def blank_scales(codes: Tensor, block: tuple[int, int]) -> Tensor:
-    *stack, rows, cols = codes.shape
-    shape = (*stack, -(-rows // block[0]), -(-cols // block[1]))
-    return torch.zeros(shape, dtype=torch.float32, device=codes.device)
+    return torch.zeros(scales_shape(codes.shape, block), dtype=torch.float32, device=codes.device)
