@@ -1,4 +1,4 @@
-// A warp as the lanes that read a grouped schedule together.
+// What the lanes of a warp do together.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,18 @@
 #include "cuda/element.cuh"
 
 namespace octavo::gpu {
+
+/// The same value, but ptxas cannot see how it was made. So it stays in a register, where a loop
+/// would otherwise work it out again from slow special registers and constants.
+__device__ __forceinline__ std::uint32_t kept(std::uint32_t value) {
+  return __shfl_xor_sync(kAllLanes, value, 0);
+}
+
+template <class T>
+__device__ __forceinline__ const T* kept(const T* pointer) {
+  return gpu::bit_cast<const T*>(
+      __shfl_xor_sync(kAllLanes, gpu::bit_cast<std::uintptr_t>(pointer), 0));
+}
 
 /// The device's counterpart of `plan::OneLane`. The whole warp takes part in every call.
 struct WarpLanes {

@@ -171,12 +171,12 @@ TEST(GroupedPlanner, FitsTheDeviceAndObeysTheOptions) {
   EXPECT_EQ(kernels.size(), kGroupedKernels.size());
 }
 
-TEST(GroupedPlanner, OnSm80FitsEveryGpuAndObeysTheOptions) {
+TEST(GroupedPlanner, OnSm80FitsTheSmallestGpuAndObeysTheOptions) {
   std::set<int> kernels;
   for (int trial = 0; trial < kTrials; ++trial) {
     const Sample sample(trial);
     const MatmulProblem& all = sample.problem.all;
-    const GroupedPlan plan = plan_grouped(sample.problem, {Backend::sm80, 108, 164 * 1024});
+    const GroupedPlan plan = plan_grouped(sample.problem, {Backend::sm80, 108, 100 * 1024});
     SCOPED_TRACE(describe(plan));
     kernels.insert(plan.sm80.kernel);
     EXPECT_TRUE(plan.sm80.shape().grouped && plan.workspace_bytes() == 0);

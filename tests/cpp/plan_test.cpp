@@ -132,9 +132,9 @@ void check_sm80_plan(const Request& request, int max_sms, const MatmulPlan& plan
   const sm80::Choice& choice = plan.sm80;
   const sm80::Layout layout = choice.layout();
   EXPECT_TRUE(plan.backend == Backend::sm80 && plan.is_tuned());
-  EXPECT_LE(choice.shared_bytes(), 99 * 1024);
+  EXPECT_LE(choice.shared_bytes(), request.shared_bytes - 1024);
   EXPECT_LE(choice.warps() * kWarpSize * choice.shape().registers(), 64 * 1024);
-  EXPECT_TRUE(layout.in_flight >= 1 && layout.in_flight <= sm80::kMostStagesInFlight);
+  EXPECT_TRUE(layout.in_flight >= 1 && layout.in_flight <= choice.shape().most_in_flight());
   // The swizzle works on whole addresses.
   EXPECT_EQ((layout.ring_offset | layout.stage_bytes) % sm80::kBankBytes, 0);
   EXPECT_TRUE(!request.capped || (plan.blocks <= max_sms && resident_blocks(request, choice) == 1));
@@ -143,7 +143,7 @@ void check_sm80_plan(const Request& request, int max_sms, const MatmulPlan& plan
               blocks_hold(choice.shape().k_per_scale, request.block_cols, request.k));
 }
 
-TEST(Sm80Planner, OffersOnlyPlansThatFitEveryGpuAndCoverTheProblem) {
+TEST(Sm80Planner, OffersOnlyPlansThatFitTheGpuAndCoverTheProblem) {
   std::set<int> kernels;
   for_each_problem(
       [&](const Request& request, int max_sms) {

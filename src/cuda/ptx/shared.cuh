@@ -23,6 +23,12 @@ __device__ __forceinline__ void load_matrices(std::uint32_t (&words)[4], std::ui
                : "memory");
 }
 
+/// `__syncthreads` for those who name the same barrier, from 1 to 15.
+template <int kThreads>
+__device__ __forceinline__ void wait_for_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 /// The same place in the shared memory of the cluster's block `rank`.
 __device__ __forceinline__ std::uint32_t peer_address(const void* pointer, int rank) {
   std::uint32_t address;

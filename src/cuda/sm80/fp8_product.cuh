@@ -34,22 +34,24 @@ class Fp8Product {
     const int channel = min(seat.first_channel(tile) + seat.lane, scales.channels - 1);
     const int token = tile.first_token + min(own_token(), tile.tokens - 1);
     channel_scales_ =
-        element<float>(scales.weights, scales.channels_per_block.quotient(channel), 0) +
-        tile.expert * scales.expert_stride;
-    token_scales_ = element<float>(scales.tokens, scales.tokens_per_block.quotient(token), 0);
+        kept(element<float>(scales.weights, scales.channels_per_block.quotient(channel), 0) +
+             tile.expert * scales.expert_stride);
+    token_scales_ = kept(element<float>(scales.tokens, scales.tokens_per_block.quotient(token), 0));
   }
 
   __device__ void multiply(Ring<T>& ring, Sums<T, float>& sums) const {
-    ring.run([&] { load(ring.to_fill(), ring.block_to_load()); },
-             [&] {
-               // A warp reads only those parts of a stage that it loaded itself.
-               __syncwarp();
-               const Codes codes = read(ring.oldest());
-               __syncwarp();  // No lane still reads it.
-               if (ring.has_block_to_load()) load(ring.to_fill(), ring.block_to_load());
-               fill_panel(codes, ring.panel());
-               if (ring.has_block()) add_panel(codes, ring.panel(), sums);
-             });
+    ring.run(
+        static_cast<int>(inputs_.tokens.cols),
+        [&](auto whole) { load<whole.value>(ring.to_fill(), ring.block_to_load()); },
+        [&] {
+          // A warp reads only those parts of a stage that it loaded itself.
+          __syncwarp();
+          const Codes codes = read(ring.oldest());
+          __syncwarp();  // No lane still reads it.
+          if (ring.has_block_to_load()) load<true>(ring.to_fill(), ring.block_to_load());
+          fill_panel(codes, ring.panel());
+          if (ring.has_block() && has_channels()) add_panel(codes, ring.panel(), sums);
+        });
   }
 
   /// A function from a token's four sums, from this channel on, to its results.
@@ -65,12 +67,12 @@ class Fp8Product {
  private:
   static constexpr int kSteps = T::kScaleSteps;
   static constexpr int kStepDepths = kDepths / kSteps;
-  /// Fragments that are multiplied together, as each mma.sync of one waits for the one before.
-  static constexpr int kAbreast = T::kFragments > 1 ? 2 : 1;
+  static constexpr int kAbreast = T::kAbreast;
+  static constexpr int kChannelScales = T::kChannelsPerScale == 1 ? 2 * kHalves : 1;  // A thread's.
 
   /// Most experts fill only part of a tile. In a large tile the test also keeps ptxas from reading
   /// so far ahead that it runs out of registers.
-  static constexpr bool kStopsEarly = T::kGrouped || T::kTokens * kSteps > 64;
+  static constexpr bool kStopsEarly = T::kGrouped || (kAbreast < T::kFragments && T::kTokens >= 64);
 
   using Tokens = Fp8Operand<2>;
 
@@ -84,7 +86,7 @@ class Fp8Product {
     std::uint32_t tokens[T::kTurns][kDepths][2];
     std::uint32_t weights[kDepths][kHalves][4];
     TokenScales token_scales;
-    float channel_scales[kSteps][2 * kHalves];
+    float channel_scales[kSteps][kChannelScales];
   };
 
   /// A step past the end of K adds zeros, so any scale will do.
@@ -112,11 +114,10 @@ class Fp8Product {
     return part + T::kTokenCodeBytes + own_token() * sizeof(TokenScales);
   }
 
+  template <bool kWhole>
   __device__ void load(const Stage& stage, int block) const {
-    with_wholeness(inputs_.tokens, block, [&](auto whole) {
-      weights_.template load<whole.value>(stage.weights, block);
-      tokens_.template load<whole.value>(stage.tokens, block);
-    });
+    weights_.template load<kWhole>(stage.weights, block);
+    tokens_.template load<kWhole>(stage.tokens, block);
     const Scales& scales = inputs_.scales;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -130,6 +131,9 @@ class Fp8Product {
     }
   }
 
+  __device__ bool has_channels() const {
+    return seat_.first_channel(tile_) < inputs_.scales.channels;
+  }
   __device__ bool has_fragment(int fragment) const { return fragment * kMmaTokens < tile_.tokens; }
 
   __device__ Codes read(const Stage& stage) const {
@@ -143,7 +147,7 @@ class Fp8Product {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int i = 0; i < 2 * kHalves; ++i) {
+      for (int i = 0; i < kChannelScales; ++i) {
         codes.channel_scales[step][i] =
             shared_at<float>(channel_scale(stage.weights, step, 8 * i + seat_.row()));
       }
@@ -156,9 +160,21 @@ class Fp8Product {
                                          sizeof(Tokens));
   }
 
+  /// Where multiplying takes long, slices are left to drift apart, so that one's loads meet
+  /// another's arithmetic. Narrow tiles would lose more, as barriers limit the blocks on an SM.
+  __device__ void wait_for_slice() const {
+    if constexpr (T::kSliceWarps == 1) {
+      __syncwarp();
+    } else if constexpr (T::kTokens >= 64) {
+      ptx::wait_for_threads<T::kSliceWarps * kWarpSize>(1 + seat_.slice);
+    } else {
+      __syncthreads();
+    }
+  }
+
   /// The panel is laid out as a stage's part is, but with twice the room for codes.
   __device__ void fill_panel(const Codes& codes, std::uint32_t panel) const {
-    __syncthreads();  // No warp still reads the panel.
+    wait_for_slice();  // No warp still reads the panel.
     if (owns_token())
       shared_at<TokenScales>(own_scales(panel + T::kTokenCodeBytes)) = codes.token_scales;
 #pragma unroll
@@ -171,14 +187,11 @@ class Fp8Product {
         operand(panel, own_fragment(turn), depth) = tokens;
       }
     }
-    __syncthreads();  // It is full.
+    wait_for_slice();  // It is full.
   }
 
   __device__ void add_panel(const Codes& codes, std::uint32_t panel, Sums<T, float>& sums) const {
     Weights weights;
-#pragma unroll
-    for (int i = 0; i < kDepths * kHalves; ++i)
-      weights[i / 2][i % 2].set(codes.weights[i / 2][i % 2]);
     Tokens next[kAbreast];  // Read one depth ahead.
 #pragma unroll
     for (int i = 0; i < kAbreast; ++i) next[i] = operand(panel, i, 0);
@@ -190,6 +203,10 @@ class Fp8Product {
         float partial[kAbreast][kHalves][4] = {};
 #pragma unroll
         for (int depth = step * kStepDepths; depth < (step + 1) * kStepDepths; ++depth) {
+          if (first == 0) {
+            weights[depth][0].set(codes.weights[depth][0]);
+            weights[depth][1].set(codes.weights[depth][1]);
+          }
 #pragma unroll
           for (int i = 0; i < kAbreast; ++i) {
             const Tokens tokens = next[i];
@@ -214,7 +231,8 @@ class Fp8Product {
                                                                sizeof(TokenScales));
 #pragma unroll
     for (int i = 0; i < kHalves * 4; ++i) {
-      const float scale = codes.channel_scales[step][i / 2] * tokens.values[i % 2 * kSteps + step];
+      const float scale =
+          codes.channel_scales[step][i / 2 % kChannelScales] * tokens.values[i % 2 * kSteps + step];
       sums[i / 4][i % 4] = fmaf(partial[i / 4][i % 4], scale, sums[i / 4][i % 4]);
     }
   }

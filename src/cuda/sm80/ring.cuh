@@ -1,10 +1,13 @@
 // A warp's way around the ring of stages. Every warp both loads and multiplies.
 //
-// In each round, a slice multiplies one block of K and starts to load a later one. A thread's loads
-// for one block form a batch, which it commits even if it is empty, so that the counts agree.
+// In each round, a slice multiplies one block of K and starts to load another. A thread's loads for
+// one block form a batch, which it commits even if it is empty, so that the counts agree.
+//
+// Blocks are taken last first. Only the last can be short, so the rounds never have to ask.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/ptx/async_load.cuh"
 #include "cuda/sm80/tiling.cuh"
@@ -22,12 +25,10 @@ class Ring {
  public:
   __device__ Ring(const plan::sm80::Layout& layout, const Seat& seat, int blocks)
       : layout_(layout),
-        blocks_(blocks),
-        block_to_load_(seat.slice),
-        end_(blocks + layout.lead + seat.slice) {
-    const std::uint32_t start = ptx::shared_address(shared_memory<std::byte>());
-    const std::uint32_t ring = start + layout.ring_offset;
-    panel_ = start + seat.slice * T::kPanelBytes;
+        block_to_load_(blocks - 1 - seat.slice),
+        end_(-1 - layout.lead - seat.slice),
+        panel_(seat.shared + seat.slice * T::kPanelBytes) {
+    const std::uint32_t ring = seat.shared + layout.ring_offset;
     first_ = {ring + seat.slice * T::kTokenBytes,
               ring + layout.split * T::kTokenBytes + seat.warp * T::kWeightBytes};
   }
@@ -37,49 +38,55 @@ class Ring {
   /// Where the next loads go.
   __device__ Stage to_fill() const { return stage_at(offset_); }
   __device__ int block_to_load() const { return block_to_load_; }
-  __device__ bool has_block_to_load() const { return block_to_load_ < blocks_; }
+  __device__ bool has_block_to_load() const { return block_to_load_ >= 0; }
 
   /// This round's. It is also the one to fill, unless a stage is kept idle.
   __device__ Stage oldest() const {
     return stage_at(T::kIdleStages > 0 ? after(offset_) : offset_);
   }
-  __device__ bool has_block() const { return block_to_load_ - layout_.lead < blocks_; }
+  __device__ bool has_block() const { return block_to_load_ + layout_.lead >= 0; }
 
-  /// Calls `load()` until the ring is full, and then `round()` for each round. A round starts when
-  /// this thread's own loads into the oldest stage have landed. All slices have as many.
-  __device__ void run(auto load, auto round) {
+  /// Calls `load(whole)` until the ring is full, with whether the block lies within `k` as a
+  /// constant, and then `round()` for each round. A round starts when this thread's own loads into
+  /// the oldest stage have landed. All slices have as many.
+  __device__ void run(int k, auto load, auto round) {
 #pragma unroll 1
-    for (int stage = 0; stage < layout_.in_flight; ++stage) {
-      if (has_block_to_load()) load();
+    for (int stage = 0; stage < in_flight(); ++stage) {
+      if (block_to_load_ == k / kBlockK) {
+        load(std::false_type{});
+      } else if (has_block_to_load()) {
+        load(std::true_type{});
+      }
       advance();
     }
 #pragma unroll 1
     do {
-      ptx::wait_for_loads_but<plan::sm80::kMostStagesInFlight - 1>(layout_.in_flight - 1);
+      ptx::wait_for_loads_but<T::kMostInFlight - 1>(in_flight() - 1);
       round();
       advance();
-    } while (block_to_load_ < end_);
+    } while (block_to_load_ > end_);
   }
 
  private:
+  __device__ int in_flight() const { return T::kMostInFlight > 1 ? layout_.in_flight : 1; }
+
   __device__ Stage stage_at(int offset) const {
     return {first_.tokens + offset, first_.weights + offset};
   }
 
   __device__ int after(int offset) const {
     offset += layout_.stage_bytes;
-    return offset < layout_.ring_bytes ? offset : 0;
+    return T::kMostInFlight + T::kIdleStages > 1 && offset < layout_.ring_bytes ? offset : 0;
   }
 
   __device__ void advance() {
     __syncwarp();  // Lets ptxas keep the counters in uniform registers.
     ptx::commit_loads();
     offset_ = after(offset_);
-    block_to_load_ += layout_.split;
+    block_to_load_ -= layout_.split;
   }
 
   const plan::sm80::Layout& layout_;
-  int blocks_;
   int block_to_load_;
   int end_;
   int offset_ = 0;

@@ -1,30 +1,14 @@
 // Rows of one-byte codes, from global memory through a stage to mma.sync's operands.
-//
-// A stage holds 128 bytes of each row. Chunk `c` of row `r` lies in place `c ^ r % 8`, so that a
-// row's chunks, which are written together, and eight rows' chunks, which are read together, all
-// fall in different banks.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "cuda/ptx/async_load.cuh"
 #include "cuda/sm80/tiling.cuh"
+#include "cuda/swizzle.cuh"
 
 namespace octavo::gpu::sm80 {
-
-using ptx::kChunkBytes;
-
-__device__ __forceinline__ std::uint32_t place_of(unsigned row, unsigned chunk) {
-  return row * kBlockK + (chunk ^ row % 8) * kChunkBytes;
-}
-
-/// From the place of a chunk, that of the one `rows` below it and `chunks` after it. The sum of the
-/// two rows' numbers must not carry within their low three bits, nor that of the chunks'.
-__device__ __forceinline__ std::uint32_t moved(std::uint32_t place, int rows, int chunks) {
-  return (place ^ (chunks ^ rows % 8) * kChunkBytes) + rows * kBlockK;
-}
 
 /// Copies `count` rows. Those after them keep stale codes, which reach only results that are never
 /// stored. Several warps can share the work, by taking turns at eight rows.
@@ -35,7 +19,7 @@ class RowLoader {
                        int warp = 0)
       : codes_(codes), k_(lane % 8 * kChunkBytes) {
     const int row = 8 * warp + lane / 8;
-    source_ = first + row * codes.row_stride + k_;
+    source_ = kept(first + row * codes.row_stride + k_);
     place_ = place_of(row, lane % 8);
     rows_left_ = count - row;
   }
@@ -71,15 +55,6 @@ class RowLoader {
   std::uint32_t place_;
   int rows_left_;
 };
-
-/// Calls `load` with whether this block of K is whole, as a constant.
-__device__ __forceinline__ void with_wholeness(const ConstMatrix& codes, int block, auto load) {
-  if (block < static_cast<unsigned>(codes.cols) / kBlockK) {
-    load(std::true_type{});
-  } else {
-    load(std::false_type{});
-  }
-}
 
 /// The loader of a slice's tokens.
 template <class T>

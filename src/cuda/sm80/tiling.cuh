@@ -10,6 +10,7 @@
 #include "cuda/element.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/sm80/params.hpp"
+#include "cuda/warp.cuh"
 
 namespace octavo::gpu::sm80 {
 
@@ -33,7 +34,10 @@ struct Tiling {
   static constexpr int kTurns = kKernel.turns();
   static constexpr int kRegisters = kKernel.registers();
   static constexpr int kScaleSteps = kKernel.scale_steps();
+  static constexpr int kChannelsPerScale = kKernel.channels_per_scale;
+  static constexpr int kAbreast = kKernel.abreast;
   static constexpr bool kGrouped = kKernel.grouped;
+  static constexpr int kMostInFlight = kKernel.most_in_flight();
   static constexpr int kIdleStages = kKernel.idle_stages();
   static constexpr int kPanelBytes = kKernel.panel_bytes();
   static constexpr int kTokenCodeBytes = kKernel.token_code_bytes();
@@ -54,16 +58,24 @@ void with_tiling(int kernel, auto visit) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ T* shared_memory() {
+  extern __shared__ __align__(plan::sm80::kBankBytes) std::byte memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
 struct Seat {
   __device__ explicit Seat(unsigned slice_warps) {
-    lane = static_cast<int>(threadIdx.x % kWarpSize);
-    // The shuffle shows the compiler that the whole warp agrees.
+    lane = static_cast<int>(kept(threadIdx.x) % kWarpSize);
+    // These shuffles also show the compiler that the whole warp agrees.
+    shared = __shfl_sync(kAllLanes, ptx::shared_address(shared_memory<std::byte>()) + lane, 0);
     warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
     slice = static_cast<int>(warp / slice_warps);
     column = static_cast<int>(warp % slice_warps);
   }
 
   int lane;
+  std::uint32_t shared;
   int warp;
   int slice;
   int column;  ///< Which of its slice's warps this is.
@@ -76,12 +88,6 @@ struct Seat {
     return tile.first_channel + column * kWarpChannels;
   }
 };
-
-template <class T>
-__device__ __forceinline__ T* shared_memory() {
-  extern __shared__ __align__(plan::sm80::kBankBytes) std::byte memory[];
-  return reinterpret_cast<T*>(memory);
-}
 
 template <class T>
 __device__ __forceinline__ T& shared_at(std::uint32_t address) {

@@ -40,13 +40,14 @@ class W4A8Product {
   }
 
   __device__ void multiply(Ring<T>& ring, Sums<T, int>& sums) const {
-    ring.run([&] { load(ring.to_fill(), ring.block_to_load()); },
-             [&] {
-               // All of the oldest stage has landed, and no warp still reads the one to fill.
-               __syncthreads();
-               if (ring.has_block_to_load()) load(ring.to_fill(), ring.block_to_load());
-               if (ring.has_block()) add_stage(ring.oldest(), sums);
-             });
+    ring.run(
+        problem_.k(), [&](auto whole) { load<whole.value>(ring.to_fill(), ring.block_to_load()); },
+        [&] {
+          // All of the oldest stage has landed, and no warp still reads the one to fill.
+          __syncthreads();
+          if (ring.has_block_to_load()) load<true>(ring.to_fill(), ring.block_to_load());
+          if (ring.has_block()) add_stage(ring.oldest(), sums);
+        });
   }
 
   /// A function from a token's four sums, from this channel on, to its results.
@@ -75,6 +76,7 @@ class W4A8Product {
  private:
   static constexpr int kGroupWords = kWarpChannels / 4;  // Of scales, and then as many of zeros.
 
+  template <bool kWhole>
   __device__ void load(const Stage& stage, int block) const {
 #pragma unroll
     for (int depth = 0; depth < kDepths; ++depth) {
@@ -84,8 +86,7 @@ class W4A8Product {
     if (has_groups() && seat_.lane < 2 * kGroupWords) {
       ptx::load_word(group_word(stage, seat_.lane), group_words_ + block * group_stride_);
     }
-    with_wholeness(problem_.a.codes, block,
-                   [&](auto whole) { tokens_.template load<whole.value>(stage.tokens, block); });
+    tokens_.template load<kWhole>(stage.tokens, block);
   }
 
   __device__ void add_stage(const Stage& stage, Sums<T, int>& sums) const {

@@ -13,16 +13,23 @@ namespace {
 /// split.
 bool suits(const Kernel& kernel, const Request& request) {
   if (kernel.format != request.format || kernel.grouped != (request.experts > 0)) return false;
-  return kernel.is_w4a8() ||
+  if (kernel.is_w4a8()) return true;
+  return blocks_hold(kernel.channels_per_scale, request.block_rows, request.n) &&
          (kernel.k_per_scale == kBlockK) == blocks_hold(kBlockK, request.block_cols, request.k);
+}
+
+/// Every kernel has plans within the 99 KB of sm86 and sm89. An A100 has room for more slices, and
+/// no GPU takes more than it has, so that a test on an H100 sees an A100's plans.
+int most_shared_bytes(const Request& request) {
+  constexpr int kA100Bytes = 164 * 1024;
+  return std::min(request.shared_bytes, kA100Bytes) - kReservedBytesPerBlock;
 }
 
 /// Fitted to an H100. The other GPUs' SMs are built alike, and only the ranking matters.
 double predict_microseconds(const Request& request, const Choice& choice) {
-  constexpr double kBytesPerSm = 22'400;  // From memory, each microsecond.
-  constexpr double kTripToMemory = 0.63;
-  constexpr double kEachSlice = 0.2;          // Summing it at the end.
-  constexpr double kEachByteInFlight = 5e-6;  // The first stage waits behind the others.
+  constexpr double kBytesPerSm = 20'400;  // From memory, each microsecond.
+  constexpr double kTripToMemory = 0.575;
+  constexpr double kEachByteInFlight = 1e-6;  // The first stage waits behind the others.
 
   const Kernel& kernel = choice.shape();
   const TileGrid grid = grid_of(choice, request.m, request.n, request.k);
@@ -34,11 +41,15 @@ double predict_microseconds(const Request& request, const Choice& choice) {
   const int rounds = ceil_div(grid.k_blocks, choice.split);
   const int in_flight = choice.layout().in_flight;
 
-  // A scheduler's time for one warp. In each wave it also idles for about one warp's time.
-  const double round = kernel.is_w4a8() ? 0.157 + 0.0025 * kernel.tokens
-                                        : 0.208 + 0.0065 * kernel.tokens + 0.041 * kernel.turns();
-  const double warp = rounds * round + 0.35 + 0.0071 * kernel.tokens;
-  const double computing = warp * (std::ceil(blocks * choice.warps() / kSchedulers) + waves);
+  // A scheduler's time for one warp. In each wave it also idles for a share of that.
+  constexpr double kIdleShare = 0.59;
+  const double fp8_token = kernel.channels_per_scale == 1 ? 0.0088 : 0.0080;
+  const double round = kernel.is_w4a8()
+                           ? 0.138 + 0.0033 * kernel.tokens
+                           : 0.206 + fp8_token * kernel.tokens + 0.016 * kernel.turns();
+  const double warp = rounds * round + 0.42 + 0.0077 * kernel.tokens;
+  const double computing =
+      warp * (std::ceil(blocks * choice.warps() / kSchedulers) + kIdleShare * waves);
   const double waiting = waves * rounds * kTripToMemory / in_flight;
   const double weight_bytes =
       1.0 * experts * request.n * grid.k_blocks * kernel.weight_code_bytes() / kWarpChannels;
@@ -47,7 +58,7 @@ double predict_microseconds(const Request& request, const Choice& choice) {
   // The three overlap, but not perfectly where two come close.
   const double longest =
       std::sqrt(std::hypot(computing * computing, waiting * waiting, reading * reading));
-  return longest + kEachSlice * choice.split + kEachByteInFlight * bytes_in_flight;
+  return longest + kEachByteInFlight * bytes_in_flight;
 }
 
 }  // namespace
@@ -62,10 +73,10 @@ std::vector<Choice> all_choices(const Request& request) {
     const Kernel& shape = kKernels.at(kernel);
     for (int split = 1; split <= std::min(most_split, shape.resident_warps() / shape.slice_warps());
          ++split) {
-      for (int in_flight = 1; in_flight <= std::min(kMostStagesInFlight, ceil_div(k_blocks, split));
-           ++in_flight) {
+      for (int in_flight = 1;
+           in_flight <= std::min(shape.most_in_flight(), ceil_div(k_blocks, split)); ++in_flight) {
         const Choice choice{kernel, split, in_flight + shape.idle_stages()};
-        if (choice.shared_bytes() <= kMaxSharedBytes) choices.push_back(choice);
+        if (choice.shared_bytes() <= most_shared_bytes(request)) choices.push_back(choice);
       }
     }
   }
@@ -96,7 +107,7 @@ std::string describe(const Choice& choice, int blocks) {
   if (kernel.is_w4a8()) {
     text << " w4a8";
   } else {
-    text << " scales=1x" << kernel.k_per_scale;
+    text << " scales=" << kernel.channels_per_scale << 'x' << kernel.k_per_scale;
   }
   text << " split=" << choice.split << " stages=" << choice.stages << " blocks=" << blocks
        << " shared=" << choice.shared_bytes() << " workspace=0";

@@ -11,11 +11,9 @@
 namespace octavo::plan::sm80 {
 
 inline constexpr int kWarpChannels = w4a8::kPackSide;
-inline constexpr int kMmaTokens = 8;   ///< Those of a *fragment*, which is one mma.sync's result.
-inline constexpr int kSchedulers = 4;  ///< In an SM.
-inline constexpr int kMostStagesInFlight = 4;
-inline constexpr int kMaxSharedBytes = 99 * 1024;  ///< What sm86 and sm89 give a block.
-inline constexpr int kBankBytes = 128;             ///< One pass over the banks of shared memory.
+inline constexpr int kMmaTokens = 8;    ///< Those of a *fragment*, which is one mma.sync's result.
+inline constexpr int kSchedulers = 4;   ///< In an SM.
+inline constexpr int kBankBytes = 128;  ///< One pass over the banks of shared memory.
 
 /// Each warp of a *slice* multiplies all of the tile's tokens by its own `kWarpChannels` channels.
 struct Kernel {
@@ -23,8 +21,12 @@ struct Kernel {
   int tokens;
   int channels;
   int warps_per_scheduler;  ///< What the registers must leave room for.
+  /// FP8 fragments that are multiplied together, as each mma.sync of one waits for the one before.
+  /// If all are, weights are widened as they are needed, and their registers hold partial sums.
+  int abreast = 1;
   int k_per_scale = kBlockK;
   bool grouped = false;
+  int channels_per_scale = 1;  ///< Neighbouring channels that must share a scale.
 
   constexpr int slice_warps() const { return channels / kWarpChannels; }
   /// The most fragments of tokens that one warp loads for its slice.
@@ -35,6 +37,9 @@ struct Kernel {
   }
   constexpr bool is_w4a8() const { return format == Format::w4a8; }
   constexpr int scale_steps() const { return kBlockK / k_per_scale; }
+
+  /// A wide FP8 tile's round outlasts a trip to memory, and a ring of one stage takes no upkeep.
+  constexpr int most_in_flight() const { return !is_w4a8() && tokens >= 64 ? 1 : 4; }
 
   /// FP8 tokens are widened once for a whole slice, into its panel. The stage is then free at once.
   /// W4A8 tokens are read where they land, so their stage is not being filled meanwhile.
@@ -55,12 +60,18 @@ struct Kernel {
   constexpr int sums_pitch() const { return channels + 4; }
 };
 
-constexpr Kernel fp8_tile(int tokens, int channels, int warps, int k_per_scale = kBlockK) {
-  return {Format::fp8, tokens, channels, warps, k_per_scale};
+constexpr Kernel fp8_tile(int tokens, int channels, int warps, int abreast,
+                          int k_per_scale = kBlockK) {
+  return {Format::fp8, tokens, channels, warps, abreast, k_per_scale};
+}
+
+/// For weights whose blocks hold a warp's channels. That saves a multiplication for most sums.
+constexpr Kernel coarse_tile(int tokens, int channels, int warps, int abreast) {
+  return {Format::fp8, tokens, channels, warps, abreast, kBlockK, false, kWarpChannels};
 }
 
 constexpr Kernel grouped_tile(int tokens, int channels, int warps, int k_per_scale = kBlockK) {
-  return {Format::fp8, tokens, channels, warps, k_per_scale, true};
+  return {Format::fp8, tokens, channels, warps, 2, k_per_scale, true};
 }
 
 constexpr Kernel w4a8_tile(int tokens, int channels, int warps) {
@@ -68,14 +79,15 @@ constexpr Kernel w4a8_tile(int tokens, int channels, int warps) {
 }
 
 inline constexpr std::array kKernels = {
-    fp8_tile(8, 32, 4),      fp8_tile(8, 64, 4),       fp8_tile(16, 32, 4),
-    fp8_tile(16, 64, 4),     fp8_tile(32, 32, 2),      fp8_tile(32, 64, 3),
-    fp8_tile(64, 64, 2),     fp8_tile(64, 128, 2),     fp8_tile(96, 128, 2),
-    fp8_tile(128, 128, 2),   fp8_tile(16, 64, 3, 32),  fp8_tile(64, 128, 2, 32),
-    grouped_tile(16, 64, 3), grouped_tile(64, 128, 2), grouped_tile(32, 128, 2, 32),
-    w4a8_tile(8, 32, 4),     w4a8_tile(8, 128, 4),     w4a8_tile(16, 32, 4),
-    w4a8_tile(16, 128, 4),   w4a8_tile(32, 32, 4),     w4a8_tile(64, 64, 3),
-    w4a8_tile(128, 128, 2),
+    fp8_tile(8, 32, 4, 1),        fp8_tile(8, 64, 4, 1),       fp8_tile(16, 32, 4, 2),
+    fp8_tile(16, 64, 4, 2),       fp8_tile(32, 32, 2, 4),      fp8_tile(32, 64, 3, 2),
+    fp8_tile(64, 64, 2, 8),       fp8_tile(128, 128, 2, 2),    coarse_tile(64, 64, 2, 8),
+    coarse_tile(64, 128, 2, 8),   coarse_tile(64, 192, 3, 1),  coarse_tile(96, 128, 2, 4),
+    coarse_tile(128, 128, 2, 2),  coarse_tile(128, 256, 2, 2), fp8_tile(16, 64, 3, 2, 32),
+    fp8_tile(64, 128, 2, 2, 32),  grouped_tile(16, 64, 3),     grouped_tile(64, 128, 2),
+    grouped_tile(32, 128, 2, 32), w4a8_tile(8, 32, 4),         w4a8_tile(8, 128, 4),
+    w4a8_tile(16, 32, 4),         w4a8_tile(16, 128, 4),       w4a8_tile(32, 32, 4),
+    w4a8_tile(64, 64, 3),         w4a8_tile(128, 128, 2),
 };
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
