@@ -80,9 +80,9 @@ def main() -> None:
     args = parser.parse_args()
     cases = load_cases() if args.benchmark else []
     kind = W4A8Case if args.block == W4A8 else DenseCase
-    shapes = [(case.m, case.n, case.k) for case in cases if isinstance(case, kind) and case.n]
+    shapes = {(case.m, case.n, case.k) for case in cases if isinstance(case, kind) and case.n}
     with args.output.open("a") as output:
-        for shape in [*shapes, *random_shapes(args.shapes, args.seed)]:
+        for shape in [*sorted(shapes), *random_shapes(args.shapes, args.seed)]:
             for plan, time in sweep(*shape, tuple(args.block)).items():
                 print(*shape, *args.block, f"{time:.3f}", plan, file=output, flush=True)
 

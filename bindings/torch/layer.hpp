@@ -20,10 +20,14 @@ template <class Weight>
 class Layer {
  public:
   Layer(Call& call, const Tensor& input, const Weight& weight, std::int64_t channels,
-        const std::optional<Tensor>& bias, bool batch_invariant, std::int64_t max_sms)
+        const std::optional<Tensor>& bias, bool batch_invariant, std::int64_t max_sms,
+        bool constant_weights = false)
       : call_(call),
         weight_(weight),
-        options_{.batch_invariant = batch_invariant, .max_sms = narrowed(max_sms)},
+        options_{.batch_invariant = batch_invariant,
+                 .max_sms = narrowed(
+                     max_sms),  // The promise does not cover a copy that this call has just queued.
+                 .constant_weights = constant_weights && !call.has_copies()},
         out_shape_(with_last_axis(input.sizes(), channels)) {
     if (bias) {
       check_sizes({"bias"}, *bias, {channels});
@@ -100,10 +104,12 @@ inline void define_layer(torch::stable::detail::StableLibrary& library, const st
   const std::string options = "Tensor? bias=None, bool batch_invariant=False, int max_sms=0";
   const std::string returning = weight + "ScalarType? out_dtype, " + options;
   const std::string filling = weight + "Tensor(a!) out, " + options;
-  library.def((prefix + "matmul(" + activations + returning + ") -> Tensor").c_str());
-  library.def((prefix + "matmul_out(" + activations + filling + ") -> ()").c_str());
-  library.def((prefix + "list_plans(" + activations + returning + ") -> str").c_str());
-  library.def((prefix + "run_plan(" + activations + filling + ", int index=0) -> ()").c_str());
+  const std::string promise = ", bool constant_weights=False";
+  library.def((prefix + "matmul(" + activations + returning + promise + ") -> Tensor").c_str());
+  library.def((prefix + "matmul_out(" + activations + filling + promise + ") -> ()").c_str());
+  library.def((prefix + "list_plans(" + activations + returning + promise + ") -> str").c_str());
+  library.def(
+      (prefix + "run_plan(" + activations + filling + promise + ", int index=0) -> ()").c_str());
   library.def((prefix + "linear(Tensor x, " + returning + ") -> Tensor").c_str());
   library.def((prefix + "linear_out(Tensor x, " + filling + ") -> ()").c_str());
 }

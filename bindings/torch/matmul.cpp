@@ -20,7 +20,7 @@ template <class Finisher, class Result, class... Rest>
 auto matmul_op(const Tensor& a, const Tensor& a_scales, int64_t a_block_rows, int64_t a_block_cols,
                const Tensor& b, const Tensor& b_scales, int64_t b_block_rows, int64_t b_block_cols,
                const Result& result, const std::optional<Tensor>& bias, bool batch_invariant,
-               int64_t max_sms, Rest... rest) {
+               int64_t max_sms, bool constant_weights, Rest... rest) {
   Call call({"a", "codes"}, a);
   ConstQuantized activations = call.quantized("a", a, a_scales, {a_block_rows, a_block_cols});
   if (crosses_matrices(a.sizes(), activations.block)) {
@@ -28,7 +28,8 @@ auto matmul_op(const Tensor& a, const Tensor& a_scales, int64_t a_block_rows, in
                 a_block_rows);
   }
   const ConstQuantized weight = weight_of(call, "b", b, b_scales, {b_block_rows, b_block_cols});
-  const Layer layer(call, a, weight, weight.codes.rows, bias, batch_invariant, max_sms);
+  const Layer layer(call, a, weight, weight.codes.rows, bias, batch_invariant, max_sms,
+                    constant_weights);
   if (batch_invariant) activations.codes = call.on_fast_path({"a", "codes"}, a, activations.codes);
   return Finisher::finish(layer, activations, result, rest...);
 }

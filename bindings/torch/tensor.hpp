@@ -138,6 +138,8 @@ class Call {
   /// returned while the kernels still run.
   std::span<std::byte> workspace(std::size_t bytes);
 
+  bool has_copies() const { return !temporaries_.empty(); }
+
   /// An uninitialised tensor with at least one axis; contiguous unless `strides` are given.
   Tensor empty(Sizes sizes, ScalarType type, Shape strides = {}) const;
 

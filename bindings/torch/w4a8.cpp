@@ -34,14 +34,16 @@ template <class Finisher, class Result, class... Rest>
 auto matmul_op(const Tensor& a, const Tensor& a_scales, const OptionalTensor& a_sums,
                const Tensor& packed, const Tensor& scales, const OptionalTensor& group_scales,
                const Tensor& zeros, int64_t rows, int64_t cols, const Result& result,
-               const OptionalTensor& bias, bool batch_invariant, int64_t max_sms, Rest... rest) {
+               const OptionalTensor& bias, bool batch_invariant, int64_t max_sms,
+               bool constant_weights, Rest... rest) {
   Call call({"a", "codes"}, a);
   const ConstMatrix codes = call.int8({"a", "codes"}, a);
   ConstInt8Rows activations{codes, call.column({"a", "scales"}, a_scales, a.sizes())};
   if (a_sums) activations.sums = call.column({"a", "sums"}, *a_sums, a.sizes());
   const Int4Weight weight = weight_of(call, "b", packed, scales, group_scales, zeros, rows, cols);
-  return Finisher::finish(Layer(call, a, weight, rows, bias, batch_invariant, max_sms), activations,
-                          result, rest...);
+  return Finisher::finish(
+      Layer(call, a, weight, rows, bias, batch_invariant, max_sms, constant_weights), activations,
+      result, rest...);
 }
 
 template <class Result>

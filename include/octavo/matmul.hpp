@@ -13,6 +13,9 @@ struct MatmulOptions {
   std::optional<ConstMatrix> bias{};  ///< `[1, N]`, in bf16, fp16 or fp32.
   bool batch_invariant = false;       ///< A row's bits depend neither on M nor on other rows.
   int max_sms = 0;                    ///< The most SMs that the matmul occupies; 0 means all.
+  /// A promise that no unfinished work on the stream writes the weights, which can then be read
+  /// while that work ends. `linear` gets the same effect without it.
+  bool constant_weights = false;
 };
 
 /// `out[M, N] = a[M, K] * b[N, K]^T + bias`, in bf16, fp16 or fp32.

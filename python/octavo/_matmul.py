@@ -19,6 +19,7 @@ def matmul(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     max_sms: int | None = None,
+    constant_weights: bool = False,
 ) -> Tensor:
     """`a @ b.T + bias`, for `a` of shape `[..., K]` and `b` of shape `[N, K]`.
 
@@ -29,9 +30,12 @@ def matmul(
         out: Receives the result and is returned. It may have any strides.
         batch_invariant: Make a row's bits independent of the other rows and of their number.
         max_sms: The most SMs that the matmul occupies.
+        constant_weights: Promise that no unfinished work on the stream writes `b`, which can then
+            be read while that work ends.
     """
     ops, operands = operands_of(a, b)
-    options = (bias, batch_invariant, max_sms or 0) if batch_invariant or max_sms else (bias,)
+    rare = (batch_invariant, max_sms or 0, constant_weights)
+    options = (bias, *rare) if any(rare) else (bias,)
     if out is None:
         result: Tensor = ops.matmul(*operands, out_dtype, *options)
         return result
@@ -54,7 +58,7 @@ def linear(
 
     That means FP8 in blocks as wide as the weight's, or INT8 for a 4-bit weight.
     The result has the type of `x` unless `out_dtype` or `out` says otherwise. The other arguments
-    are those of `matmul`.
+    are those of `matmul`. The weight is read early, as with `constant_weights`, but safely.
     """
     if not isinstance(x, Tensor):
         raise wrong_type("x", "a tensor", x)

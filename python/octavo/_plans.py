@@ -17,8 +17,16 @@ class Plan:
     batch_invariant: bool
     max_sms: int
 
-    def run(self, a: object, b: object, out: Tensor, bias: Tensor | None = None) -> Tensor:
-        options = (bias, self.batch_invariant, self.max_sms)
+    def run(
+        self,
+        a: object,
+        b: object,
+        out: Tensor,
+        bias: Tensor | None = None,
+        *,
+        constant_weights: bool = False,
+    ) -> Tensor:
+        options = (bias, self.batch_invariant, self.max_sms, constant_weights)
         ops, operands = operands_of(a, b)
         ops.run_plan(*operands, out, *options, self.index)
         return out

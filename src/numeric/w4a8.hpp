@@ -33,17 +33,31 @@ OCTAVO_HOST_DEVICE std::int64_t group_column_of(std::int64_t n) {
   return n / 32 * 32 + n % 8 * 4 + n % 32 / 8;
 }
 
+/// 128 in each byte, or as int8, -128.
+inline constexpr std::uint32_t kRaise = 0x8080'8080;
+
 /// Turns four of one channel's codes into int8 weights at once.
 class Decoder {
  public:
   /// Takes the channel's byte of each word.
-  OCTAVO_HOST_DEVICE Decoder(std::uint32_t scales, std::uint32_t zeros, int byte)
-      : scale_(static_cast<std::uint32_t>(static_cast<std::int8_t>(scales >> 8 * byte))),
-        raised_zeros_(((zeros >> 8 * byte & 0xFF) ^ 0x80) * 0x0101'0101) {}
+  OCTAVO_HOST_DEVICE Decoder(std::uint32_t scales, std::uint32_t zeros, int byte) {
+#ifdef __CUDA_ARCH__
+    // One instruction each, on different pipes: logic instructions are what limits decoding.
+    scale_ = __dp4a(static_cast<int>(scales), 1 << 8 * byte, 0);
+    raised_zeros_ = __byte_perm(zeros ^ kRaise, 0, 0x1111 * byte);
+#else
+    scale_ = static_cast<std::uint32_t>(static_cast<std::int8_t>(scales >> 8 * byte));
+    raised_zeros_ = ((zeros ^ kRaise) >> 8 * byte & 0xFF) * 0x0101'0101;
+#endif
+  }
 
-  /// A valid weight plus 128 fills a byte and no more, so no byte carries into the next.
+  /// Each weight plus 128. If valid, that fills a byte and no more, so none carries into the next.
+  OCTAVO_HOST_DEVICE std::uint32_t raised(std::uint32_t codes) const {
+    return (codes & 0x0F0F'0F0F) * scale_ + raised_zeros_;
+  }
+
   OCTAVO_HOST_DEVICE std::uint32_t operator()(std::uint32_t codes) const {
-    return ((codes & 0x0F0F'0F0F) * scale_ + raised_zeros_) ^ 0x8080'8080;
+    return raised(codes) ^ kRaise;
   }
 
  private:

@@ -105,6 +105,9 @@ void run_linear(const ConstMatrix& x, const auto& weight, const Matrix& out,
                          static_cast<std::int64_t>(scratch.bytes())};
   ops::check_apart({{"workspace"}, used}, "weight", weight);
 
+  // A quantiser admits the next kernel only once all earlier work has finished.
+  problem.constant_weights = true;
+
   const Target target = ops::target_of(context);
   for (std::int64_t first = 0; first < x.rows; first += scratch.rows()) {
     const std::int64_t rows = std::min(scratch.rows(), x.rows - first);

@@ -67,7 +67,8 @@ MatmulProblem check_layer(std::int64_t m, std::int64_t k, std::string_view weigh
           .out = out,
           .bias = bias,
           .batch_invariant = options.batch_invariant,
-          .max_sms = options.max_sms};
+          .max_sms = options.max_sms,
+          .constant_weights = options.constant_weights};
 }
 
 MatmulProblem check_matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,

@@ -68,7 +68,12 @@ W4A8Problem check_layer(std::int64_t m, std::int64_t k, std::string_view weight_
   check_depth(weight_name, weight.rows, weight.cols, k);
   const ConstMatrix bias = check_result(m, weight.rows, out, options);
   check_apart({{"out"}, out}, weight_name, weight);
-  return {.a = {}, .b = weight, .out = out, .bias = bias, .max_sms = options.max_sms};
+  return {.a = {},
+          .b = weight,
+          .out = out,
+          .bias = bias,
+          .max_sms = options.max_sms,
+          .constant_weights = options.constant_weights};
 }
 
 W4A8Problem check_matmul(const ConstInt8Rows& a, const Int4Weight& b, const Matrix& out,

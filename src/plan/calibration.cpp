@@ -7,7 +7,6 @@ const Calibration kH100Calibration = {
     .memory_bytes = 3.127e+06F,
     .rereading = 0.3652F,
     .latency = 1.100F,
-    .crowding = 0.02711F,
     .reduction_by_rank = 0.1464F,
     .reduction_by_size = 0.01670F,
     .pairings = {{
@@ -16,37 +15,37 @@ const Calibration kH100Calibration = {
         {2.493e-07F, 6.001e+07F, 0.3686F},
     }},
     .kernels = {{
-        {3.736F, 1.367F, 0.6774F},       // persistent tile=256x128 scales=128x128
-        {2.003F, 1.080F, 0.5360F},       // persistent tile=192x128 scales=128x128
-        {2.966F, 1.571F, 0.4643F},       // persistent tile=128x192 scales=64x128
-        {3.180F, 1.077F, 0.4791F},       // persistent tile=128x176 scales=16x128
-        {2.761F, 1.420F, 0.4046F},       // persistent tile=128x160 scales=32x128
-        {3.029F, 0.4901F, 0.3096F},      // persistent tile=128x128 scales=128x128
-        {2.646F, 0.5076F, 0.2789F},      // persistent tile=128x96 scales=32x128
-        {2.315F, 0.2894F, 0.2230F},      // persistent tile=128x64 scales=64x128
-        {2.322F, 0.4711F, 0.1928F},      // persistent tile=64x128 scales=128x128
-        {2.057F, 0.4560F, 0.1749F},      // persistent tile=64x96 scales=32x128
-        {1.252F, 0.9669F, 0.1307F},      // persistent tile=64x64 scales=64x128
-        {0.7542F, 5.391F, 0.1102F},      // split_k tile=8x64 scales=64x128
-        {0.6586F, 2.618F, 0.1458F},      // split_k tile=16x64 scales=64x128
-        {0.8772F, 0.7887F, 0.1492F},     // split_k tile=32x64 scales=64x128
-        {2.102F, 0.9443F, 0.1699F},      // split_k tile=48x64 scales=64x128
-        {2.605F, 1.382F, 0.1647F},       // split_k tile=64x64 scales=64x128
-        {2.858F, 2.777F, 0.2450F},       // split_k tile=64x128 scales=128x128
-        {3.109F, 3.461e-07F, 0.6674F},   // persistent tile=128x128 scales=1x128
-        {3.220F, 3.697e-07F, 0.9843F},   // persistent tile=128x128 scales=1x64
-        {3.314F, 1.344e-06F, 1.758F},    // persistent tile=128x128 scales=1x32
-        {0.9365F, 4.722e-07F, 0.1679F},  // split_k tile=16x64 scales=1x128
-        {0.6445F, 1.169e-06F, 0.2442F},  // split_k tile=16x64 scales=1x64
-        {0.7714F, 4.266e-06F, 0.4377F},  // split_k tile=16x64 scales=1x32
-        {5.190F, 3.479F, 0.5180F},       // persistent tile=256x128 w4a8
-        {4.527F, 2.420F, 0.4094F},       // persistent tile=192x128 w4a8
-        {3.511F, 1.892F, 0.3236F},       // persistent tile=128x128 w4a8
-        {0.3666F, 1.658F, 0.2710F},      // split_k tile=8x128 w4a8
-        {0.4778F, 1.234F, 0.2611F},      // split_k tile=16x128 w4a8
-        {0.4010F, 3.305F, 0.2590F},      // split_k tile=32x128 w4a8
-        {1.552F, 2.821e-06F, 0.2506F},   // split_k tile=64x128 w4a8
-        {1.840F, 4.239F, 0.2925F},       // split_k tile=128x128 w4a8
+        {3.736F, 1.367F, 0.6774F, 0.000F},        // persistent tile=256x128 scales=128x128
+        {2.003F, 1.080F, 0.5360F, 0.000F},        // persistent tile=192x128 scales=128x128
+        {2.966F, 1.571F, 0.4643F, 0.000F},        // persistent tile=128x192 scales=64x128
+        {3.180F, 1.077F, 0.4791F, 0.000F},        // persistent tile=128x176 scales=16x128
+        {2.761F, 1.420F, 0.4046F, 0.000F},        // persistent tile=128x160 scales=32x128
+        {3.029F, 0.4901F, 0.3096F, 0.000F},       // persistent tile=128x128 scales=128x128
+        {2.646F, 0.5076F, 0.2789F, 0.000F},       // persistent tile=128x96 scales=32x128
+        {2.315F, 0.2894F, 0.2230F, 0.000F},       // persistent tile=128x64 scales=64x128
+        {2.322F, 0.4711F, 0.1928F, 0.000F},       // persistent tile=64x128 scales=128x128
+        {2.057F, 0.4560F, 0.1749F, 0.000F},       // persistent tile=64x96 scales=32x128
+        {1.252F, 0.9669F, 0.1307F, 0.000F},       // persistent tile=64x64 scales=64x128
+        {0.7542F, 5.391F, 0.1102F, 0.2169F},      // split_k tile=8x64 scales=64x128
+        {0.6586F, 2.618F, 0.1458F, 0.4338F},      // split_k tile=16x64 scales=64x128
+        {0.8772F, 0.7887F, 0.1492F, 0.8675F},     // split_k tile=32x64 scales=64x128
+        {2.102F, 0.9443F, 0.1699F, 1.301F},       // split_k tile=48x64 scales=64x128
+        {2.605F, 1.382F, 0.1647F, 1.735F},        // split_k tile=64x64 scales=64x128
+        {2.858F, 2.777F, 0.2450F, 1.735F},        // split_k tile=64x128 scales=128x128
+        {3.109F, 3.461e-07F, 0.6674F, 0.000F},    // persistent tile=128x128 scales=1x128
+        {3.220F, 3.697e-07F, 0.9843F, 0.000F},    // persistent tile=128x128 scales=1x64
+        {3.314F, 1.344e-06F, 1.758F, 0.000F},     // persistent tile=128x128 scales=1x32
+        {0.9365F, 4.722e-07F, 0.1679F, 0.4338F},  // split_k tile=16x64 scales=1x128
+        {0.6445F, 1.169e-06F, 0.2442F, 0.4338F},  // split_k tile=16x64 scales=1x64
+        {0.7714F, 4.266e-06F, 0.4377F, 0.4338F},  // split_k tile=16x64 scales=1x32
+        {3.595F, 2.077F, 0.5231F, 0.000F},        // persistent tile=256x128 w4a8
+        {2.462F, 1.575F, 0.4409F, 0.000F},        // persistent tile=192x128 w4a8
+        {2.353F, 1.316F, 0.3149F, 0.000F},        // persistent tile=128x128 w4a8
+        {0.9202F, 0.9277F, 0.1727F, 1.061F},      // split_k tile=8x128 w4a8
+        {0.8096F, 1.486F, 0.2048F, 1.127F},       // split_k tile=16x128 w4a8
+        {1.276F, 2.774F, 0.2539F, 0.6626F},       // split_k tile=32x128 w4a8
+        {0.5893F, 1.961F, 0.2962F, 0.7948F},      // split_k tile=64x128 w4a8
+        {2.498F, 2.199F, 0.3264F, 0.3122F},       // split_k tile=128x128 w4a8
     }},
 };
 

@@ -58,7 +58,7 @@ float predict_microseconds(const Request& request, const MatmulPlan& plan,
   const float l2 =
       (m * real(grid.channel_tiles) + weight_bytes * real(grid.token_tiles)) * k / pairing.l2_bytes;
 
-  const float crowding = (real(jobs_per_sm) - rounds) * real(shape.tokens) * calibration.crowding;
+  const float crowding = (real(jobs_per_sm) - rounds) * kernel.crowding;
   const float multiplying =
       (rounds + crowding) * stages * kernel.stage + (rounds - 1) * kernel.tile;
   // Power limits act on the average over many microseconds.

@@ -11,9 +11,10 @@ namespace octavo::plan {
 /// Times are in microseconds.
 struct Calibration {
   struct Kernel {
-    float launch;  ///< The first loads and the last stores.
-    float tile;    ///< Each further tile's epilogue.
-    float stage;   ///< One stage on one SM, with memory no obstacle.
+    float launch;    ///< The first loads and the last stores.
+    float tile;      ///< Each further tile's epilogue.
+    float stage;     ///< One stage on one SM, with memory no obstacle.
+    float crowding;  ///< The share of that which each further resident block adds.
   };
 
   /// What depends on the kind of multicast.
@@ -26,7 +27,6 @@ struct Calibration {
   float memory_bytes;       ///< Each microsecond, for the whole device.
   float rereading;          ///< The share of weights that split-K reads again for more tokens.
   float latency;            ///< Before L2 delivers anything.
-  float crowding;           ///< What another resident block adds to a stage, for each token.
   float reduction_by_rank;  ///< The cost of splitting K: for each block of the cluster,
   float reduction_by_size;  ///< and for each fragment of the tile.
   std::array<Pairing, 3> pairings;  ///< In the order of `Multicast`.

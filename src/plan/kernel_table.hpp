@@ -62,6 +62,9 @@ struct KernelShape {
     return slabs() == 1 && k_per_scale == kBlockK && registers_with(2) <= traded_registers();
   }
 
+  /// With few tokens, decoding is all the work, and it takes fewer instructions for mma.sync.
+  constexpr bool uses_mma_sync() const { return is_w4a8() && tokens <= 16; }
+
   /// For W4A8: sums, a stage of decoded weights, and addresses.
   constexpr int registers() const {
     if (is_w4a8()) return round_up(tokens / 2 + 16 + 48, 8);

@@ -22,6 +22,7 @@ struct MatmulProblem {
   ConstMatrix bias;  ///< Null data where there is none.
   bool batch_invariant = false;
   int max_sms = 0;
+  bool constant_weights = false;
 
   /// Contiguous operands with no data: enough to plan with, but not to run.
   static MatmulProblem of_shape(std::int64_t m, std::int64_t n, std::int64_t k,
@@ -45,6 +46,7 @@ struct W4A8Problem {
   Matrix out;
   ConstMatrix bias;  ///< Null data where there is none.
   int max_sms = 0;
+  bool constant_weights = false;
 
   /// Contiguous operands with no data: enough to plan with, but not to run.
   static W4A8Problem of_shape(std::int64_t m, std::int64_t n, std::int64_t k) {

@@ -21,6 +21,11 @@ inline constexpr int kScaleStepsPerFetch = 8;
 inline constexpr int kFragmentCols = 8;
 inline constexpr int kFragmentBytes = kWarpRows * kFragmentCols * 4;
 
+/// A swapped tile's results leave a warp in *turns* of this many tokens,
+inline constexpr int kTurnTokens = 16;
+/// or a warpgroup in boxes of this many, in a persistent W4A8 kernel.
+inline constexpr int kSlabBoxTokens = 64;
+
 inline constexpr int kTileQueueBytes = 912;  ///< For a grouped kernel.
 
 constexpr int stage_bytes(const KernelShape& shape) {
@@ -44,9 +49,11 @@ constexpr int panel_cols(const KernelShape& shape) {
 constexpr bool swizzles_panels(const KernelShape& shape) { return shape.cols() % 32 == 0; }
 
 /// A W4A8 panel first holds two floats for each token, and three for each of its warp's channels.
+/// In a persistent kernel it has room for all the warp's results.
 constexpr int panel_bytes(const KernelShape& shape) {
-  if (shape.is_w4a8()) return round_up((2 * shape.tokens + 3 * kWarpRows) * 4, kFragmentBytes);
-  return kWarpRows * panel_cols(shape) * 2;
+  if (!shape.is_w4a8()) return kWarpRows * panel_cols(shape) * 2;
+  return shape.splits() ? round_up((2 * shape.tokens + 3 * kWarpRows) * 4, kFragmentBytes)
+                        : kWarpRows * shape.tokens * 2;
 }
 
 constexpr int fragment_count(const KernelShape& shape) {
@@ -71,19 +78,18 @@ constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int s
   SharedLayout layout{.stages = stages};
   // A fetch starts once the stage before its first is free, so the ring has room beyond the stages.
   const int steps_per_stage = kBlockK / shape.k_per_scale;
-  layout.scale_slots = stages * steps_per_stage + kScaleStepsPerFetch;
+  layout.scale_slots = stages * steps_per_stage + (shape.is_w4a8() ? 0 : kScaleStepsPerFetch);
   layout.epilogue_offset = stages * stage_bytes(shape);
   const int scale_bytes = layout.scale_slots * scale_slot_floats(shape) * 4;
   const int barrier_bytes = (2 * stages + 2) * 8;
 
   int epilogue_bytes = 0;
   if (shape.is_w4a8()) {
-    // Each warp's sums go to one block of the cluster, which has a place for every other's.
-    const int owned_warps = ceil_div(shape.consumer_warps(), split);
-    const int warp_bytes = shape.tokens / kFragmentCols * kFragmentBytes;
+    // Each turn's sums go to one block of the cluster, which has a place for every other's.
+    const int owned = ceil_div(shape.consumer_warps() * ceil_div(shape.tokens, kTurnTokens), split);
+    const int turn_bytes = std::min(shape.tokens, kTurnTokens) / kFragmentCols * kFragmentBytes;
     layout.panels = 1;
-    epilogue_bytes =
-        shape.consumer_warps() * panel_bytes(shape) + owned_warps * (split - 1) * warp_bytes;
+    epilogue_bytes = shape.consumer_warps() * panel_bytes(shape) + owned * (split - 1) * turn_bytes;
   } else if (shape.family == Family::persistent) {
     const int spare =
         kMaxSharedBytes - layout.epilogue_offset - scale_bytes - barrier_bytes - queue_bytes;

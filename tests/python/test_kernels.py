@@ -35,6 +35,14 @@ def distinct_plans(a, b, max_sms):
     return extremes
 
 
+def assert_every_plan_gives(want, a, b, bias, max_sms):
+    blank = torch.full_like(want, torch.nan)
+    for plan in distinct_plans(a, b, max_sms):
+        for constant in {False, plan.description.startswith("sm90")}:
+            got = plan.run(a, b, blank.cuda(), bias, constant_weights=constant)
+            assert torch.equal(got.cpu(), want), (plan.description, constant)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
@@ -74,10 +82,7 @@ def test_any_layout_matmul():
 def test_every_plan_is_exact(m, n, k, dtype, max_sms, block):
     a, b = operands(m, n, k, "cuda", block)
     bias = integer_bias(n, "cuda")
-    want = product(a, b, bias).to(dtype).cpu()
-    blank = torch.full_like(want, torch.nan)
-    for plan in distinct_plans(a, b, max_sms):
-        assert torch.equal(plan.run(a, b, blank.cuda(), bias).cpu(), want), plan.description
+    assert_every_plan_gives(product(a, b, bias).to(dtype).cpu(), a, b, bias, max_sms)
 
 
 def _assert_exact_on_the_host(case, dtype, **options):
@@ -153,11 +158,7 @@ def test_moe(tokens, hidden):
 )
 def test_every_w4a8_plan_is_exact(m, n, k, dtype, per_channel, max_sms):
     case = Product(m, n, k, "cuda", per_channel=per_channel, bias=True)
-    want = case.expected(dtype).cpu()
-    blank = torch.full_like(want, torch.nan)
-    for plan in distinct_plans(case.a, case.b, max_sms):
-        got = plan.run(case.a, case.b, blank.cuda(), case.bias)
-        assert torch.equal(got.cpu(), want), plan.description
+    assert_every_plan_gives(case.expected(dtype).cpu(), case.a, case.b, case.bias, max_sms)
 
 
 @pytest.mark.gpu

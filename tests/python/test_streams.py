@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import octavo
 from experts import Layer
+from four_bit import Product
 from octavo._plans import all_plans
 from support import assert_exact, assert_same_bits, normals, operands, product
 
@@ -121,6 +123,48 @@ def test_reads_what_the_kernel_just_before_wrote(m, k):
         return y
 
     assert_same_bits(replayed(lambda: chain(lambda: None)), chain(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("m", [4, 300])
+def test_constant_weights_still_wait_for_the_activations(m):
+    x = torch.randn(m, 2048, device="cuda")
+    weights = [octavo.quantize(torch.randn(2048, 2048, device="cuda") / 45, (128, 128))] * 8
+
+    def chain(constant):
+        y = x
+        for b in weights:
+            a = octavo.quantize(y)
+            y = octavo.matmul(a, b, y[0], out_dtype=torch.float32, constant_weights=constant)
+        return y
+
+    want = chain(False)
+    assert_same_bits(replayed(lambda: chain(True)), want)
+
+
+@pytest.mark.parametrize("m", [1, 300])
+def test_linear_reads_weights_that_were_just_quantised(m):
+    x = torch.randn(m, 4096, device="cuda")
+    weights = torch.randn(4, 4096, 4096, device="cuda")
+
+    def layers(pause):
+        results = []
+        for weight in weights:
+            b = octavo.quantize(weight, (128, 128))
+            pause()
+            results.append(octavo.linear(x, b))
+            del b  # The next weight takes its memory.
+        return torch.stack(results)
+
+    assert_same_bits(replayed(lambda: layers(lambda: None)), layers(torch.cuda.synchronize))
+
+
+def test_constant_weights_that_have_to_be_copied():
+    cases = [Product(1, 4096, 4096, "cuda") for _ in range(4)]
+    strided = [replace(case.b, packed=case.b.packed.T.contiguous().T) for case in cases]
+    multiply = partial(octavo.matmul, cases[0].a, constant_weights=True)
+    results = replayed(lambda: [multiply(b) for b in strided])
+    for got, case in zip(results, cases, strict=True):
+        assert_same_bits(got, octavo.matmul(cases[0].a, case.b))
 
 
 @pytest.mark.hopper

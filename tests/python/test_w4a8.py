@@ -79,16 +79,22 @@ def test_a_lone_row_with_a_lone_scale(device):
     assert_same_bits(octavo.matmul(a, case.b), case.expected(torch.bfloat16)[0])
 
 
-def test_the_largest_sums_fit(backend_device):
+@pytest.mark.parametrize(("code", "zero_point", "step"), [(0, 8, 16), (1, 0, 127)])
+def test_the_largest_sums_fit(backend_device, code, zero_point, step):
     k = 131_071
 
     def filled(shape, value, dtype=torch.int8):
         return torch.full(shape, value, dtype=dtype, device=backend_device)
 
     one = filled((1,), 1, torch.float32)
-    b = octavo.pack_int4(filled((1, k), 0), filled((1, 1024), 8), one, filled((1, 1024), 16))
+    groups = (1, 1024)
+    b = octavo.pack_int4(
+        filled((1, k), code), filled(groups, zero_point), one, filled(groups, step)
+    )
     a = octavo.Int8Rows(filled((1, k + 1), -128)[:, :k], one)
-    assert octavo.matmul(a, b, out_dtype=torch.float32).item() == 128 * 128 * k
+    want = filled((1, 1), -128 * (code - zero_point) * step * k, torch.float32)
+    for plan in all_plans(a, b):
+        assert torch.equal(plan.run(a, b, torch.zeros_like(want)), want), plan.description
 
 
 def test_any_valid_group_scale_decodes(backend_device):

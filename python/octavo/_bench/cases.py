@@ -5,7 +5,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import resources
 
@@ -20,6 +20,7 @@ OPERATIONS_PER_MICROSECOND = 1.5e9
 GPU_SETS = (
     "quantize",
     "dense_decode",
+    "dense_constant",
     "dense_mid",
     "dense_prefill",
     "grouped_decode",
@@ -91,6 +92,7 @@ class DenseCase(GpuCase):
     n: int
     k: int
     block: int = 128
+    constant_weights: bool = False
 
     @property
     def label(self) -> str:
@@ -208,7 +210,9 @@ def load_cases() -> list[Case]:
     for row in _read("cases.csv"):
         name = row.pop("set")
         m, n, k, block = (int(row.pop(key)) for key in ("m", "n", "k", "block"))
-        cases.append(DenseCase(name, m, n, k, block, recorded_us=_times(row)))
+        cases.append(case := DenseCase(name, m, n, k, block, recorded_us=_times(row)))
+        if name == "dense_decode":
+            cases.append(replace(case, set="dense_constant", constant_weights=True))
     for row in _read("grouped_cases.csv"):
         name, counts = row.pop("set"), tuple(map(int, row.pop("counts").split()))
         n, k = int(row.pop("n")), int(row.pop("k"))

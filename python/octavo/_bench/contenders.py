@@ -50,9 +50,9 @@ def quantizers(peers: Sequence[str]) -> dict[str, Quantizer]:
     return entries
 
 
-def matmuls(peers: Sequence[str]) -> dict[str, Matmul]:
+def matmuls(peers: Sequence[str], constant_weights: bool) -> dict[str, Matmul]:
     entries: dict[str, Matmul] = {
-        "octavo": lambda a, b: partial(octavo.matmul, a, b),
+        "octavo": lambda a, b: partial(octavo.matmul, a, b, constant_weights=constant_weights),
         "cublaslt": _cublaslt,
         "deepgemm": partial(_deepgemm, overlap=False),
         "deepgemm+pdl": partial(_deepgemm, overlap=True),

@@ -28,7 +28,7 @@ def matmul_entries(
         check_rows(calls[0](), expected)
         return calls
 
-    matmuls = contenders.matmuls(peers)
+    matmuls = contenders.matmuls(peers, case.constant_weights)
     entries = admit(result, {name: partial(prepare, each) for name, each in matmuls.items()})
     if anchored:
         entries[contenders.ANCHOR] = [contenders.anchor(a, b) for b in weights]

@@ -154,8 +154,6 @@ OCTAVO_WGMMA_FP8(192, "%96, %97", "%98")
                    "l"(cols.descriptor()));                                                     \
   }
 
-OCTAVO_WGMMA_INT8(8, "{%4, %5, %6, %7}, %8")
-OCTAVO_WGMMA_INT8(16, "{%8, %9, %10, %11}, %12")
 OCTAVO_WGMMA_INT8(32, "{%16, %17, %18, %19}, %20")
 OCTAVO_WGMMA_INT8(64, "{%32, %33, %34, %35}, %36")
 OCTAVO_WGMMA_INT8(128, "{%64, %65, %66, %67}, %68")

@@ -13,20 +13,31 @@ class CodeProducer {
   __device__ CodeProducer(const Inputs& inputs, const Seat& seat)
       : inputs_(inputs), pipeline_(inputs.ring, seat) {}
 
-  /// Waits for the preceding kernel, and meanwhile draws the first weights into L2. Memory would
+  /// Waits for the preceding kernel, and meanwhile draws in the first weights. Memory would
   /// otherwise stand idle between the two kernels.
-  __device__ void start(const plan::Tile& tile) const {
+  __device__ void start(const plan::Tile& tile) {
     const Sources sources = sources_of(tile);
     sources.weights.prefetch_map();
     sources.tokens.prefetch_map();
-    const int end = min(tile.end_block, tile.first_block + inputs_.prefetch_blocks);
+    const int blocks = tile.end_block - tile.first_block;
+    preloaded_ = min(blocks, inputs_.preload_blocks);
+    load_first_stages(sources.weights, tile,
+                      [](const Pipeline<T>& stage) { return stage.weights(); });
 #pragma unroll 1
-    for (int block = tile.first_block; block < end; ++block) sources.weights.prefetch(block);
+    for (int i = preloaded_; i < min(blocks, inputs_.prefetch_blocks); ++i) {
+      sources.weights.prefetch(tile.first_block + i);
+    }
     ptx::wait_for_prior_grid();
+    pipeline_ = load_first_stages(sources.tokens, tile, [&](const Pipeline<T>& stage) {
+      ptx::arrive_expecting(stage.full(), sources.weights.bytes() + sources.tokens.bytes());
+      return stage.tokens();
+    });
   }
 
   /// The choice of copies is made outside the loop, which must keep up with the smallest tiles.
-  __device__ void load(const plan::Tile& tile) {
+  __device__ void load(plan::Tile tile) {
+    tile.first_block += preloaded_;
+    preloaded_ = 0;
     const Sources sources = sources_of(tile);
     if constexpr (!T::kSplits) {
       if (sources.tokens.multicast()) return stream<true, false>(sources, tile);
@@ -52,6 +63,21 @@ class CodeProducer {
             {inputs_.weights, tile.first_channel, 0, inputs_.weights_read_once}};
   }
 
+  /// One operand of the preloaded stages, which nothing has used yet. Returns the stage after them.
+  __device__ Pipeline<T> load_first_stages(const auto& source, const plan::Tile& tile,
+                                           auto open) const {
+    Pipeline<T> stage = pipeline_;
+#pragma unroll 1
+    for (int i = 0; i < preloaded_; ++i, stage.advance()) {
+      if (!T::kSplits && source.multicast()) {
+        source.template load<true>(open(stage), tile.first_block + i, stage.full());
+      } else {
+        source.template load<false>(open(stage), tile.first_block + i, stage.full());
+      }
+    }
+    return stage;
+  }
+
   template <bool kMulticastTokens, bool kMulticastWeights>
   __device__ void stream(const Sources& sources, const plan::Tile& tile) {
     const auto& [tokens, weights] = sources;
@@ -66,6 +92,7 @@ class CodeProducer {
 
   const Inputs& inputs_;
   Pipeline<T> pipeline_;
+  int preloaded_ = 0;  ///< Blocks of the next tile that are on their way.
 };
 
 }  // namespace octavo::gpu::sm90

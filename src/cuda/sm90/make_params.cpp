@@ -35,10 +35,13 @@ Output make_output(const Matrix& out, const ConstMatrix& bias) {
   return {Destination::of(out, bias), tma_can_write(out)};
 }
 
-PanelOutput make_panel_output(const MatmulProblem& problem, const plan::KernelShape& shape) {
-  const Output output = make_output(problem.out, problem.bias);
-  const Box panel{plan::kWarpRows, panel_cols(shape), swizzles_panels(shape)};
-  return {output, output.aligned_octets ? make_tensor_map(problem.out, panel) : CUtensorMap{}};
+PanelOutput make_panel_output(const Matrix& out, const ConstMatrix& bias,
+                              const plan::KernelShape& shape) {
+  const Output output = make_output(out, bias);
+  const Box panel = shape.is_w4a8()
+                        ? Box{plan::kSlabBoxTokens, plan::kSlabRows}
+                        : Box{plan::kWarpRows, panel_cols(shape), swizzles_panels(shape)};
+  return {output, output.aligned_octets ? make_tensor_map(out, panel) : CUtensorMap{}};
 }
 
 }  // namespace octavo::gpu::sm90

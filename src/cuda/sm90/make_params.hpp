@@ -10,6 +10,7 @@ namespace octavo::gpu::sm90 {
 Operand make_operand(const ConstMatrix& codes, int tile_rows, bool multicast,
                      const Stack& stack = {}, const Lines& lines = kByteLines);
 Output make_output(const Matrix& out, const ConstMatrix& bias);
-PanelOutput make_panel_output(const MatmulProblem& problem, const plan::KernelShape& shape);
+PanelOutput make_panel_output(const Matrix& out, const ConstMatrix& bias,
+                              const plan::KernelShape& shape);
 
 }  // namespace octavo::gpu::sm90

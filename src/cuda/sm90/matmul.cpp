@@ -10,6 +10,13 @@ namespace {
 /// About what memory delivers between one kernel's last load and the next one's first.
 constexpr int kPrefetchBytes = 4'000'000;
 
+/// Where SMs have several tiles each, the preceding kernel's blocks end over a longer time.
+constexpr int kPreloadBytes = 9'000'000;
+
+int blocks_in(int bytes, std::int64_t bytes_per_block) {
+  return std::max(1, static_cast<int>(bytes / bytes_per_block));
+}
+
 /// What every dense launch needs.
 struct Launch {
   Launch(const auto& problem, const ConstMatrix& weights, const sm90::Lines& lines,
@@ -18,19 +25,30 @@ struct Launch {
         plan(plan),
         stream(context.stream),
         grid(plan::TileGrid::of(plan.choice.shape(), problem.m(), problem.n(), problem.k())),
-        inputs(make_inputs(problem.a.codes, weights, lines)) {}
+        inputs(make_inputs(problem.a.codes, weights, lines, problem.constant_weights)) {}
 
   sm90::Inputs make_inputs(const ConstMatrix& tokens, const ConstMatrix& weights,
-                           const sm90::Lines& lines) const {
+                           const sm90::Lines& lines, bool constant_weights) const {
     const plan::KernelShape& shape = plan.choice.shape();
     const bool shares_tokens = plan.choice.multicast == plan::Multicast::tokens;
     const bool shares_weights = plan.choice.multicast == plan::Multicast::weights;
     const int own_bytes = shape.channels * lines.row_bytes / (shares_weights ? 2 : 1);
+    const auto grid_bytes = std::int64_t{own_bytes} * plan.blocks;  // For each block of K.
     return {.tokens = sm90::make_operand(tokens, shape.tokens, shares_tokens),
             .weights = sm90::make_operand(weights, shape.channels, shares_weights, {}, lines),
             .ring = {plan.choice.layout(), shares_tokens || shares_weights ? 2 : 1},
-            .prefetch_blocks = std::max(1, kPrefetchBytes / own_bytes / plan.blocks),
+            .preload_blocks = constant_weights ? preload_blocks(grid_bytes) : 0,
+            .prefetch_blocks = blocks_in(kPrefetchBytes, grid_bytes),
             .weights_read_once = grid.token_tiles <= (shares_weights ? 2 : 1)};
+  }
+
+  /// Any more would hold up the tokens, which are loaded after them.
+  int preload_blocks(std::int64_t grid_bytes) const {
+    constexpr int kLeast = 2;
+    const int jobs = grid.paired_tiles(plan.choice.multicast) * plan.choice.split;
+    const bool several_each = jobs > device_info(device.index()).sm_count;
+    return std::min(several_each ? blocks_in(kPreloadBytes, grid_bytes) : kLeast,
+                    plan.choice.stages);
   }
 
   plan::SplitKSchedule split_k() const { return {grid, plan.choice.split}; }
@@ -63,7 +81,8 @@ void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
     launch(sm90::SplitKParams{launch.inputs, sm90::make_output(problem.out, problem.bias), scales,
                               launch.split_k()});
   } else {
-    launch(sm90::PersistentParams{launch.inputs, sm90::make_panel_output(problem, shape), scales,
+    launch(sm90::PersistentParams{launch.inputs,
+                                  sm90::make_panel_output(problem.out, problem.bias, shape), scales,
                                   launch.persistent()});
   }
 }
@@ -74,13 +93,14 @@ void matmul_sm90(const W4A8Problem& problem, const plan::MatmulPlan& plan, const
   const ConstMatrix lines{packed.data, DType::int64, packed.rows / kRows,
                           packed.cols * kRows / size_of(DType::int64)};
   const Launch launch(problem, lines, sm90::kPackedLines, plan, context);
-  const sm90::Output output = sm90::make_output(problem.out, {});
-  if (plan.choice.shape().splits()) {
-    launch(
-        sm90::W4A8Params<plan::SplitKSchedule>{launch.inputs, output, problem, launch.split_k()});
+  const plan::KernelShape& shape = plan.choice.shape();
+  if (shape.splits()) {
+    launch(sm90::W4A8SplitKParams{launch.inputs, sm90::make_output(problem.out, {}), problem,
+                                  launch.split_k()});
   } else {
-    launch(sm90::W4A8Params<plan::PersistentSchedule>{launch.inputs, output, problem,
-                                                      launch.persistent()});
+    launch(sm90::W4A8PersistentParams{launch.inputs,
+                                      sm90::make_panel_output(problem.out, {}, shape), problem,
+                                      launch.persistent()});
   }
 }
 

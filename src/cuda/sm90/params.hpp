@@ -47,7 +47,10 @@ struct Inputs {
   Operand tokens;
   Operand weights;
   Ring ring;
-  int prefetch_blocks;  ///< How far along K to prefetch weights while the preceding kernel ends.
+  /// How far along K the first tile's weights are drawn while the preceding kernel ends: into the
+  /// ring if they are constant, and then into L2.
+  int preload_blocks;
+  int prefetch_blocks;
   bool weights_read_once;
 };
 
@@ -73,13 +76,16 @@ struct SplitKParams {
   plan::SplitKSchedule schedule;
 };
 
-template <class Schedule>
+template <class Out, class Schedule>
 struct W4A8Params {
   Inputs inputs;
-  Output output;  ///< With no bias: that is added along with the scales.
+  Out output;  ///< With no bias: that is added along with the scales.
   W4A8Problem problem;
   Schedule schedule;
 };
+
+using W4A8PersistentParams = W4A8Params<PanelOutput, plan::PersistentSchedule>;
+using W4A8SplitKParams = W4A8Params<Output, plan::SplitKSchedule>;
 
 /// A box's height is fixed in its map, so there is a map for each of several heights.
 inline constexpr int kTokenBoxCount = 8;
@@ -104,10 +110,10 @@ void launch_kernel(int kernel, const PersistentParams& params, const LaunchShape
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const W4A8Params<plan::PersistentSchedule>& params,
-                   const LaunchShape& shape, const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const W4A8Params<plan::SplitKSchedule>& params,
-                   const LaunchShape& shape, const DeviceScope& device, void* stream);
+void launch_kernel(int kernel, const W4A8PersistentParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream);
+void launch_kernel(int kernel, const W4A8SplitKParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const GroupedParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 

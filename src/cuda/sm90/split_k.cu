@@ -2,8 +2,8 @@
 // wgmma's 64-row side and tokens its narrow side, and a cluster shares each tile's K range so that
 // every SM has something to read.
 #include "cuda/sm90/cluster_epilogue.cuh"
-#include "cuda/sm90/code_producer.cuh"
 #include "cuda/sm90/mainloop.cuh"
+#include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/scale_producer.cuh"
 
 namespace octavo::gpu::sm90 {
@@ -21,7 +21,6 @@ __device__ __forceinline__ void prefetch_bias(const ConstMatrix& bias, const pla
 template <class T>
 __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
     split_k_matmul(const __grid_constant__ SplitKParams params) {
-  static_assert(!T::kTradesRegisters);
   const Seat seat;
   const plan::Tile tile = params.schedule.tile(static_cast<int>(blockIdx.x));
   const ClusterEpilogue<T> epilogue(params, tile, seat);
@@ -32,23 +31,15 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
   }
   ptx::publish_barriers(params.schedule.split().value() > 1);
 
-  if (seat.warp == T::kConsumerWarps) {
-    if (!ptx::elect_one()) return;
-    CodeProducer<T> producer(params.inputs, seat);
-    producer.start(tile);
-    producer.load(tile);
-    producer.finish();
-  } else if (seat.warp > T::kConsumerWarps) {
-    ScaleProducer<T> producer(params.scales, params.inputs.ring, seat);
-    producer.start(tile);
-    producer.load(tile);
-  } else {
-    prefetch_bias<T>(params.output.bias, tile);
-    ptx::wait_for_prior_grid();
-    Sums<T> sums = {};
-    multiply<T>(pipeline, tile.end_block - tile.first_block, seat, sums);
-    epilogue.store(sums);
-  }
+  take_role<T>(
+      params, seat, [&] { return ScaleProducer<T>(params.scales, params.inputs.ring, seat); },
+      [&] {
+        prefetch_bias<T>(params.output.bias, tile);
+        ptx::wait_for_prior_grid();
+        Sums<T> sums = {};
+        multiply<T>(pipeline, tile.end_block - tile.first_block, seat, sums);
+        epilogue.store(sums);
+      });
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace octavo::gpu::sm90 {
 using plan::kBlockK;
 using plan::kFragmentCols;
 using plan::kSlabRows;
+using plan::kTurnTokens;
 using plan::kWarpRows;
 using plan::kWarpSize;
 
@@ -26,11 +27,13 @@ struct Tiling {
   static constexpr bool kSplits = kShape.splits();  ///< And so never multicasts.
   static constexpr bool kPacked = kShape.is_w4a8();
   static constexpr bool kOverlaps = kShape.overlaps();
+  static constexpr bool kUsesMmaSync = kShape.uses_mma_sync();
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kChannels = kShape.channels;
   static constexpr int kCols = kShape.cols();
   static constexpr int kSlabs = kShape.slabs();
-  static constexpr int kFragments = kCols / kFragmentCols;  ///< For each warp and slab.
+  static constexpr int kFragments = kCols / kFragmentCols;       ///< For each warp and slab.
+  static constexpr int kTurns = ceil_div(kTokens, kTurnTokens);  ///< If it is swapped.
   static constexpr int kChannelsPerScale = kShape.channels_per_scale;
   static constexpr int kKPerScale = kShape.k_per_scale;
   static constexpr int kStepsPerStage = kBlockK / kKPerScale;
@@ -97,6 +100,13 @@ struct Seat {
   /// Value `i` of a fragment lies at row `row() + 8 * (i / 2)`, column `col() + i % 2`.
   __device__ int row() const { return lane / 4; }
   __device__ int col() const { return lane % 4 * 2; }
+};
+
+/// Which of its turns a warp has the sums of.
+struct Turns {
+  std::uint32_t bits = ~0U;
+
+  __device__ bool has(int turn) const { return (bits >> turn & 1) != 0; }
 };
 
 /// A consumer thread's share of a tile: for each slab, four values from each fragment in turn.

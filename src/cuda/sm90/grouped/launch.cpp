@@ -13,7 +13,7 @@ void grouped_matmul_sm90(const GroupedProblem& problem, const plan::GroupedPlan&
   sm90::GroupedParams params{
       .token_boxes = {},
       .weights = sm90::make_operand(all.b.codes, shape.channels, false, experts),
-      .output = sm90::make_panel_output(all, shape),
+      .output = sm90::make_panel_output(all.out, all.bias, shape),
       .scales = Scales::of(all, shape.k_per_scale, problem.scale_stride),
       .ring = {plan.layout(), plan.sharers},
       .schedule = schedule_of(problem, plan),

@@ -1,5 +1,6 @@
-// Adds up the sums of a cluster that shares a tile's K range. Warp `w` of block `w % split` gets
-// those of every block's warp `w`. They are integers, so the order does not matter.
+// Adds up the sums of a cluster that shares a tile's K range. All the warps' turns are dealt out
+// among the blocks, and the same warp of a turn's owner gets every block's sums for it. They are
+// integers, so the order does not matter.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
@@ -20,45 +21,69 @@ class ClusterSums {
   /// One thread calls this, before `ptx::publish_barriers`.
   __device__ void init_barrier() const {
     if (others() == 0) return;
-    const int owned = split_.quotient(T::kConsumerWarps - rank_ + others());
+    const int owned = split_.quotient(T::kConsumerWarps * T::kTurns - rank_ + others());
     ptx::init(arrived_, 1);
-    ptx::arrive_expecting(arrived_, owned * others() * T::kFragments * plan::kFragmentBytes);
+    ptx::arrive_expecting(arrived_, owned * others() * kFragments * plan::kFragmentBytes);
   }
 
-  /// True in the warps that then hold totals.
-  __device__ bool add_up(IntSums<T>& sums) const {
-    if (others() == 0) return true;
-    const int owner = split_.remainder(seat_.warp);
-    if (owner != rank_) {
-      float4* place = inbox(rank_ < owner ? rank_ : rank_ - 1);
-#pragma unroll
-      for (int i = 0; i < T::kFragments; ++i) {
-        const int4 quad{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-        ptx::send(place + i * kWarpSize, bit_cast<float4>(quad), arrived_, owner);
-      }
-      return false;
-    }
+  /// Returns the turns for which this warp then holds totals.
+  __device__ Turns add_up(IntSums<T>& sums) const {
+    if (others() == 0) return {};
+    const Turns owned = send(sums);
+    if (owned.bits == 0) return owned;
     // This wait also keeps the block alive for as long as its peers write to it.
     ptx::wait(arrived_, 0, cuda::ptx::scope_cluster);
+#pragma unroll
+    for (int turn = 0; turn < T::kTurns; ++turn) {
+      if (owned.has(turn)) receive(turn, sums + 4 * kFragments * turn);
+    }
+    return owned;
+  }
+
+ private:
+  static constexpr int kFragments = T::kFragments / T::kTurns;  // In a turn.
+
+  __device__ int others() const { return split_.value() - 1; }
+  __device__ int number_of(int turn) const { return seat_.warp * T::kTurns + turn; }
+
+  /// Returns the turns that stay here.
+  __device__ Turns send(const IntSums<T>& sums) const {
+    Turns owned{0};
+#pragma unroll
+    for (int turn = 0; turn < T::kTurns; ++turn) {
+      const int owner = split_.remainder(number_of(turn));
+      if (owner == rank_) {
+        owned.bits |= 1U << turn;
+        continue;
+      }
+      float4* place = inbox(turn, rank_ < owner ? rank_ : rank_ - 1);
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        const int* four = sums + 4 * (kFragments * turn + i);
+        const int4 quad{four[0], four[1], four[2], four[3]};
+        ptx::send(place + i * kWarpSize, bit_cast<float4>(quad), arrived_, owner);
+      }
+    }
+    return owned;
+  }
+
+  __device__ void receive(int turn, int* sums) const {
+    const float4* place = inbox(turn, 0);
 #pragma unroll 1
     for (int sender = 0; sender < others(); ++sender) {
 #pragma unroll
-      for (int i = 0; i < T::kFragments; ++i) {
-        const auto quad = bit_cast<Pack<int, 4>>(float4{inbox(sender)[i * kWarpSize]});
+      for (int i = 0; i < kFragments; ++i, place += kWarpSize) {
+        const auto quad = bit_cast<Pack<int, 4>>(float4{*place});
 #pragma unroll
         for (int j = 0; j < 4; ++j) sums[4 * i + j] += quad.values[j];
       }
     }
-    return true;
   }
 
- private:
-  __device__ int others() const { return split_.value() - 1; }
-
   /// It lies apart from the stages, as a peer may finish while this block still multiplies.
-  __device__ float4* inbox(int sender) const {
+  __device__ float4* inbox(int turn, int sender) const {
     return reinterpret_cast<float4*>(seat_.shared_at(inbox_offset_)) +
-           (split_.quotient(seat_.warp) * others() + sender) * T::kFragments * kWarpSize +
+           (split_.quotient(number_of(turn)) * others() + sender) * kFragments * kWarpSize +
            seat_.lane;
   }
 

@@ -5,28 +5,54 @@
 #include "cuda/sm90/w4a8/factors.cuh"
 #include "cuda/sm90/w4a8/group_producer.cuh"
 #include "cuda/sm90/w4a8/mainloop.cuh"
+#include "cuda/sm90/w4a8/narrow_mainloop.cuh"
+#include "cuda/sm90/w4a8/slab_epilogue.cuh"
 
 namespace octavo::gpu::sm90 {
 namespace {
 
-template <class T, class Params>
-__device__ __forceinline__ void consume(const Params& params, const Seat& seat) {
+template <class T>
+__device__ __forceinline__ void consume(const W4A8PersistentParams& params, const Seat& seat) {
   const Ring& ring = params.inputs.ring;
   Pipeline<T> pipeline(ring, seat);
   const Factors<T> factors(params.problem, ring.layout, seat);
+  const SlabEpilogue<T> epilogue(params.output, ring.layout, seat);
+  if (params.output.aligned_octets && threadIdx.x == 0) ptx::prefetch_map(&params.output.panels);
   ptx::wait_for_prior_grid();
   for_each_tile(params, [&](const plan::Tile& tile) {
-    factors.fetch(tile);
+    const auto raw = factors.fetch(tile);
     IntSums<T> sums;
     multiply(pipeline, tile.end_block - tile.first_block, seat, sums);
-    if constexpr (T::kSplits) {
-      if (!ClusterSums<T>(params.schedule.split(), ring, seat).add_up(sums)) return;
-    }
+    epilogue.reclaim();
+    factors.convert(raw);
     Sums<T> results;
     factors.apply(sums, results);
-    SwappedEpilogue<T>(params.output, ring.layout, seat).store(tile, results);
-    __syncwarp();  // The next tile's factors overwrite the panel.
+    epilogue.store(tile, results);
   });
+  Panels<T>::reclaim();
+}
+
+template <class T>
+__device__ __forceinline__ void consume(const W4A8SplitKParams& params, const Seat& seat) {
+  const Ring& ring = params.inputs.ring;
+  Pipeline<T> pipeline(ring, seat);
+  const Factors<T> factors(params.problem, ring.layout, seat);
+  const plan::Tile tile = params.schedule.tile(static_cast<int>(blockIdx.x));
+  factors.prefetch(tile);
+  ptx::wait_for_prior_grid();
+  const auto raw = factors.fetch(tile);
+  IntSums<T> sums;
+  if constexpr (T::kUsesMmaSync) {
+    NarrowProduct<T>(seat).multiply(pipeline, tile.end_block - tile.first_block, sums);
+  } else {
+    multiply(pipeline, tile.end_block - tile.first_block, seat, sums);
+  }
+  factors.convert(raw);
+  const Turns turns = ClusterSums<T>(params.schedule.split(), ring, seat).add_up(sums);
+  if (turns.bits == 0) return;
+  Sums<T> results = {};
+  factors.apply(sums, results, turns);
+  SwappedEpilogue<T>(params.output, ring.layout, seat).store(tile, results, turns);
 }
 
 template <class T, class Params>
@@ -54,13 +80,13 @@ void launch_family(int kernel, const Params& params, const auto&... rest) {
 
 }  // namespace
 
-void launch_kernel(int kernel, const W4A8Params<plan::PersistentSchedule>& params,
-                   const LaunchShape& shape, const DeviceScope& device, void* stream) {
+void launch_kernel(int kernel, const W4A8PersistentParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream) {
   launch_family<plan::Family::persistent>(kernel, params, shape, device, stream);
 }
 
-void launch_kernel(int kernel, const W4A8Params<plan::SplitKSchedule>& params,
-                   const LaunchShape& shape, const DeviceScope& device, void* stream) {
+void launch_kernel(int kernel, const W4A8SplitKParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream) {
   launch_family<plan::Family::split_k>(kernel, params, shape, device, stream);
 }
 
