@@ -15,6 +15,10 @@ namespace octavo {
 namespace ops {
 namespace {
 
+bool has_work(const GroupedProblem& problem) {
+  return !is_empty(problem.all.out) && problem.experts > 0;
+}
+
 std::vector<MatmulProblem> parts_of(const GroupedProblem& problem) {
   std::vector<MatmulProblem> parts;
   for (const auto& group : read_groups(problem.groups, problem.experts, problem.all.m())) {
@@ -58,7 +62,7 @@ NamedMatrix scales_of(std::string_view name, const Experts& experts) {
 
 void run_plan(const GroupedProblem& problem, const plan::GroupedPlan& plan, std::byte* workspace,
               const Context& context) {
-  if (is_empty(problem.all.out) || problem.experts == 0) return;
+  if (!has_work(problem)) return;
   if (plan.detour != nullptr) {
     gpu::grouped_matmul_any_layout(problem, plan, context);
     return;
@@ -131,7 +135,10 @@ void grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& gro
                         {ops::values_name(groups), groups.values},
                         {{"starts"}, groups.starts},
                         {{"out"}, out}});
-  ops::check_group_values(groups, b.count, a.codes.rows, context);
+  // Work on the CPU starts by reading the groups, which checks them.
+  if (context.kind != DeviceKind::cpu || !ops::has_work(problem)) {
+    ops::check_group_values(groups, b.count, a.codes.rows, context);
+  }
   void* aligned = workspace.data();
   std::size_t space = workspace.size();
   std::align(plan::kCounterBytes, plan.workspace_bytes(), aligned, space);
