@@ -12,13 +12,14 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Toolchain)
 
 add_library(octavo STATIC
-  src/cpu/fp8_matmul.cpp
+  src/cpu/amx_products.cpp
   src/cpu/fused.cpp
   src/cpu/host.cpp
+  src/cpu/matmul.cpp
   src/cpu/moe.cpp
   src/cpu/quantize.cpp
   src/cpu/threads.cpp
-  src/cpu/w4a8_matmul.cpp
+  src/cpu/vector_products.cpp
   src/ops/fused.cpp
   src/ops/grouped.cpp
   src/ops/groups.cpp
@@ -57,6 +58,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx512 -march=x86-64-v4 -mavx512vnni -mprefer-vector-width=512)
   octavo_add_isa(avx512 ${avx512})
   octavo_add_isa(avx512_bf16 ${avx512} -mavx512bf16)
+  octavo_add_isa(amx ${avx512} -mavx512vbmi)
 endif()
 
 if(OCTAVO_HAS_CUDA)

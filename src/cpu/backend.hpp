@@ -9,19 +9,24 @@
 
 namespace octavo::cpu {
 
-/// The last instruction set that this processor and this build both have.
-CpuIsa newest_isa();
+/// The last instruction set that this processor and this build both have, as far as `limit`.
+/// Only a limit that includes AMX asks the system for it.
+CpuIsa newest_isa(CpuIsa limit = CpuIsa::amx);
 
 /// The one to use unless another is asked for.
 CpuIsa fastest_isa();
 
 struct Kernels;
+namespace amx {
+struct Kernels;
+}
 
 /// What a call runs on.
 struct Host {
   Host(CpuIsa isa, const Context& context);
 
   const Kernels& kernels;
+  const amx::Kernels* amx;  ///< Null unless the instruction set has it.
   Executor& executor;
 };
 

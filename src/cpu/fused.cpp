@@ -2,10 +2,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
-#include <vector>
+#include <span>
+#include <type_traits>
 
 #include "cpu/backend.hpp"
 #include "cpu/blocks.hpp"
+#include "cpu/scratch.hpp"
 #include "cpu/threads.hpp"
 #include "numeric/activation.hpp"
 
@@ -15,7 +17,11 @@ namespace {
 /// One thread's row of values, from any source.
 class Row {
  public:
-  Row(std::int64_t cols, const RowKernels& kernels) : kernels_(kernels), values_(cols) {}
+  Row(std::int64_t cols, const RowKernels& kernels)
+      : kernels_(kernels),
+        memory_(2 * cols),
+        values_(memory_.data(), cols),
+        other_(memory_.data() + cols, cols) {}
 
   std::span<const float> values() const { return values_; }
   ConstMatrix matrix() const { return {values_.data(), DType::fp32, 1, std::ssize(values_)}; }
@@ -42,15 +48,15 @@ class Row {
   }
 
  private:
-  const std::vector<float>& other(const ConstMatrix& matrix, At at) {
-    other_.resize(values_.size());
+  std::span<const float> other(const ConstMatrix& matrix, At at) {
     kernels_.load(matrix, at, other_);
     return other_;
   }
 
   const RowKernels& kernels_;
-  std::vector<float> values_;
-  std::vector<float> other_;
+  Scratch<float> memory_;
+  std::span<float> values_;
+  std::span<float> other_;
 };
 
 /// Calls `visit(values, row)` for each row of `codes`, with a `Row` to compute it in.
@@ -66,17 +72,31 @@ void to_fp8(const auto& step, Row& values, std::int64_t row, const Host& host) {
   quantize_row(values.matrix(), step.out, row, step.options, host.kernels.rows);
 }
 
-void to_int8(const auto& step, const Host& host) {
+/// An empty run may have no memory to point at.
+void to_int8(const Run& run, float floor, const Int8Rows& out, std::int64_t row,
+             const RowKernels& kernels) {
+  const float amax = run.count > 0 ? kernels.amax(run, 0) : 0;
+  float scale = w4a8::row_scale(amax, floor, out.scales.dtype);
+  kernels.store(out.scales, {row}, {&scale, 1});
+  kernels.load(out.scales, {row}, {&scale, 1});  // As it was rounded.
+  if (run.count > 0) kernels.encode(run, scale, out.codes, {row});
+}
+
+template <class Source>
+void to_int8(const Int8Step<Source>& step, const Host& host) {
   const RowKernels& kernels = host.kernels.rows;
   const Int8Rows& out = step.out;
+  const std::int64_t cols = out.codes.cols;
+  const bool wants_sums = out.sums.data != nullptr;
   for_each_row(out.codes, host, [&](Row& values, std::int64_t row) {
-    const bool has_values = out.codes.cols > 0;
-    if (has_values) values.compute(step.source, row);
-    float scale = w4a8::row_scale(kernels.amax(values.values(), 0), step.floor, out.scales.dtype);
-    kernels.store(out.scales, {row}, {&scale, 1});
-    kernels.load(out.scales, {row}, {&scale, 1});  // As it was rounded.
-    if (has_values) kernels.encode(out.codes, {row}, values.values(), scale);
-    if (out.sums.data == nullptr) return;
+    if constexpr (std::is_same_v<Source, ConstMatrix>) {
+      to_int8({step.source, {row}, cols}, step.floor, out, row, kernels);
+      if (wants_sums && cols > 0) values.compute(step.source, row);
+    } else {
+      if (cols > 0) values.compute(step.source, row);
+      to_int8({values.matrix(), {}, cols}, step.floor, out, row, kernels);
+    }
+    if (!wants_sums) return;
     const float sum = kernels.sum(values.values());
     kernels.store(out.sums, {row}, {&sum, 1});
   });

@@ -1,6 +1,7 @@
 // The inner loops, which are compiled once for each instruction set. All else is compiled once.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -19,13 +20,20 @@ struct At {
   std::int64_t col = 0;
 };
 
+/// Neighbouring elements of a row of bf16, fp16 or fp32.
+struct Run {
+  const ConstMatrix& source;
+  At at;
+  std::int64_t count;
+};
+
 /// Every instruction set gives the reference's bits.
 struct RowKernels {
   void (*load)(const ConstMatrix& source, At at, std::span<float> values);
   void (*store)(const Matrix& out, At at, std::span<const float> values);
-  /// Stores `value / scale` as FP8 or INT8.
-  void (*encode)(const Matrix& codes, At at, std::span<const float> values, float scale);
-  float (*amax)(std::span<const float> values, float so_far);
+  float (*amax)(const Run& run, float so_far);
+  /// Stores `value / scale` as FP8 or INT8. `scale` was made from an `amax` that covers the run.
+  void (*encode)(const Run& run, float scale, const Matrix& codes, At at);
   /// In the order that activation.hpp states.
   float (*sum)(std::span<const float> values);
   float (*sum_of_squares)(std::span<const float> values);
@@ -40,6 +48,28 @@ inline constexpr int kSegmentAlignment = 32;  ///< Segments are padded with zero
 inline constexpr int kSpanSegments = 8;
 inline constexpr int kSpanCols = kSpanSegments * kSegmentCols;
 inline constexpr int kStripChannels = 4;
+
+struct Segment {
+  int block;
+  int first;
+  int count;
+
+  int end() const { return first + count; }
+};
+
+/// `first` is the end of the segment before.
+inline Segment segment_at(int first, int k, int block_cols) {
+  return {first / block_cols, first,
+          std::min({kSegmentCols, block_cols - first % block_cols, k - first})};
+}
+
+/// The value of a code without its sign, for tables.
+consteval float fp8_magnitude(int code) {
+  if (code == 127) return __builtin_nanf("");
+  const int exponent = code / 8;
+  const int steps = exponent == 0 ? code : (8 + code % 8) << (exponent - 1);
+  return static_cast<float>(steps) * 0x1p-9F;
+}
 
 /// A row's span, in a format that the instruction set multiplies.
 struct alignas(kLineBytes) WideSpan {
@@ -72,14 +102,21 @@ struct alignas(kLineBytes) TokenGroup {
   std::array<std::uint32_t, 2 * w4a8::kGroupCols / 4> words;
 };
 
-/// 32 channels over all of K.
-struct W4A8Strip {
+/// The packed weights of 32 channels. Each group takes `kGroupBytes`.
+struct PackedStrip {
   const std::uint8_t* packs;
-  const std::uint8_t* end_of_weights;
   const std::int8_t* scales;  ///< The first group's. Null for per-channel weights.
   const std::int8_t* zeros;
   std::ptrdiff_t scale_stride;
   std::ptrdiff_t zero_stride;
+};
+
+inline constexpr std::ptrdiff_t kGroupBytes = w4a8::kGroupCols * w4a8::kPackSide / 2;
+
+/// 32 channels over all of K.
+struct W4A8Strip {
+  PackedStrip weights;
+  const std::uint8_t* end_of_weights;
   int groups;
   const TokenGroup* tokens;        ///< `[token_count, groups]`
   const std::int32_t* token_sums;  ///< Likewise.

@@ -1,4 +1,4 @@
-// Blocks pass through L1 in pieces, as fp32.
+// Quantising and dequantising, block by block.
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -11,42 +11,42 @@
 namespace octavo::cpu {
 namespace {
 
-using Buffer = std::array<float, 4096>;
-
-/// A block, which takes its pieces in turn into a buffer.
-class Pieces {
+/// The part of a matrix that one scale covers.
+class BlockRows {
  public:
-  Pieces(const ConstQuantized& matrix, At block, Buffer& buffer)
+  BlockRows(const ConstQuantized& matrix, At block)
       : first_{block.row * matrix.block.rows, block.col * matrix.block.cols},
-        end_{std::min(first_.row + matrix.block.rows, matrix.codes.rows),
-             std::min(first_.col + matrix.block.cols, matrix.codes.cols)},
-        buffer_(buffer) {}
+        end_row_(std::min(first_.row + matrix.block.rows, matrix.codes.rows)),
+        cols_(std::min(matrix.block.cols, matrix.codes.cols - first_.col)) {}
 
-  bool is_single() const { return end_.row - first_.row == 1 && end_.col - first_.col <= kCols; }
-
+  /// Calls `visit(at, count)` on each row's share.
   void for_each(const auto& visit) const {
-    for (std::int64_t row = first_.row; row < end_.row; ++row) {
-      for (std::int64_t col = first_.col; col < end_.col; col += kCols) {
-        visit(At{row, col}, std::span(buffer_).first(std::min(kCols, end_.col - col)));
-      }
-    }
+    for (std::int64_t row = first_.row; row < end_row_; ++row) visit(At{row, first_.col}, cols_);
   }
 
  private:
-  static constexpr std::int64_t kCols = std::tuple_size_v<Buffer>;
-
   At first_;
-  At end_;
-  Buffer& buffer_;
+  std::int64_t end_row_;
+  std::int64_t cols_;
 };
 
 void for_each_block(const ConstQuantized& matrix, std::int64_t first, std::int64_t end,
                     const auto& visit) {
-  alignas(kLineBytes) Buffer buffer;
   At block{first / matrix.scales.cols, first % matrix.scales.cols};
   for (std::int64_t i = first; i < end; ++i) {
-    visit(block, Pieces(matrix, block, buffer));
+    visit(block, BlockRows(matrix, block));
     if (++block.col == matrix.scales.cols) block = {block.row + 1, 0};
+  }
+}
+
+void dequantize_run(const ConstMatrix& codes, At at, std::int64_t count, float scale,
+                    const Matrix& out, const RowKernels& rows) {
+  alignas(kLineBytes) std::array<float, 4096> buffer;  // Stays in L1.
+  for (const std::int64_t end = at.col + count; at.col < end; at.col += std::ssize(buffer)) {
+    const auto values = std::span(buffer).first(std::min(std::ssize(buffer), end - at.col));
+    rows.load(codes, at, values);
+    for (float& value : values) value *= scale;
+    rows.store(out, at, values);
   }
 }
 
@@ -59,18 +59,13 @@ void share_blocks(const ConstQuantized& matrix, const Host& host, const auto& vi
 
 void quantize_blocks(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options,
                      std::int64_t first, std::int64_t end, const RowKernels& rows) {
-  for_each_block(out, first, end, [&](At block, const Pieces& pieces) {
+  for_each_block(out, first, end, [&](At block, const BlockRows& runs) {
     float amax = 0;
-    pieces.for_each([&](At at, std::span<float> values) {
-      rows.load(x, at, values);
-      amax = rows.amax(values, amax);
-    });
+    runs.for_each([&](At at, std::int64_t count) { amax = rows.amax({x, at, count}, amax); });
     const float scale = block_scale(amax, options);
     *element<float>(out.scales, block.row, block.col) = scale;
-    pieces.for_each([&](At at, std::span<float> values) {
-      if (!pieces.is_single()) rows.load(x, at, values);
-      rows.encode(out.codes, at, values, scale);
-    });
+    runs.for_each(
+        [&](At at, std::int64_t count) { rows.encode({x, at, count}, scale, out.codes, at); });
   });
 }
 
@@ -88,12 +83,10 @@ void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions&
 
 void dequantize(const ConstQuantized& x, const Matrix& out, const Host& host) {
   share_blocks(x, host, [&](std::int64_t first, std::int64_t end) {
-    for_each_block(x, first, end, [&](At block, const Pieces& pieces) {
+    for_each_block(x, first, end, [&](At block, const BlockRows& runs) {
       const float scale = *element<float>(x.scales, block.row, block.col);
-      pieces.for_each([&](At at, std::span<float> values) {
-        host.kernels.rows.load(x.codes, at, values);
-        for (float& value : values) value *= scale;
-        host.kernels.rows.store(out, at, values);
+      runs.for_each([&](At at, std::int64_t count) {
+        dequantize_run(x.codes, at, count, scale, out, host.kernels.rows);
       });
     });
   });

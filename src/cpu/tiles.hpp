@@ -8,7 +8,7 @@
 
 namespace octavo::cpu {
 
-inline constexpr int kMostTileChannels = 256;
+inline constexpr int kMostTileChannels = 512;
 inline constexpr int kTileChannelStep = 32;
 
 struct Tile {
@@ -18,14 +18,24 @@ struct Tile {
   int channels;
 };
 
+/// What suits a way of multiplying.
+struct TileLimits {
+  int most_tokens;
+  int token_step;
+  int most_channels;
+  /// Enough that the last to finish keeps the others waiting only briefly.
+  int tiles_per_thread = 8;
+};
+
 /// Tiles run across the channels first, so a thread's next one usually has the same tokens.
 class Tiles {
  public:
   /// Tiles are as wide as they can be while there are `wanted` of them.
-  Tiles(int m, int n, int k, int most_tokens, std::int64_t wanted) : m_(m), n_(n) {
-    constexpr int kTokenStep = 12;  // Whole batches of the inner loops, or nearly.
+  Tiles(int m, int n, int k, const TileLimits& limits, std::int64_t wanted)
+      : m_(m), n_(n), channels_(limits.most_channels) {
     constexpr std::int64_t kLeastProducts = 1 << 16;  // Fewer would not repay waking a thread.
-    tokens_ = std::min(round_up(ceil_div(m, ceil_div(m, most_tokens)), kTokenStep), most_tokens);
+    const int even_share = ceil_div(m, ceil_div(m, limits.most_tokens));
+    tokens_ = std::min(round_up(even_share, limits.token_step), limits.most_tokens);
     while (channels_ > kTileChannelStep && count() < wanted &&
            std::int64_t{std::min(m, tokens_)} * channels_ * k > kLeastProducts) {
       channels_ /= 2;
@@ -46,10 +56,7 @@ class Tiles {
   int m_;
   int n_;
   int tokens_;
-  int channels_ = kMostTileChannels;
+  int channels_;
 };
-
-/// Enough that the last to finish keeps the others waiting only briefly.
-inline constexpr std::int64_t kTilesPerThread = 8;
 
 }  // namespace octavo::cpu

@@ -22,9 +22,11 @@ std::optional<Enum> forced(const char* variable, const auto& names) {
   for (std::size_t i = 0; i < names.size(); ++i) {
     if (std::string_view(value) == names[i]) return static_cast<Enum>(i);
   }
-  static_assert(sizeof names / sizeof names[0] == 4);
-  refuse({variable}, "expected ", names[0], ", ", names[1], ", ", names[2], " or ", names[3],
-         ", got '", value, "'");
+  std::string expected = names.front();
+  for (std::size_t i = 1; i < names.size(); ++i) {
+    expected.append(i + 1 < names.size() ? ", " : " or ").append(names[i]);
+  }
+  refuse({variable}, "expected ", expected, ", got '", value, "'");
 }
 
 Target cpu_target(std::optional<Backend> backend) {
@@ -35,12 +37,13 @@ Target cpu_target(std::optional<Backend> backend) {
         std::string("OCTAVO_BACKEND asks for ") + name_of(*backend) + ", but " +
         (gpu::is_built() ? "this machine has no CUDA driver" : "this build is CPU-only"));
   }
-  const CpuIsa isa = forced<CpuIsa>("OCTAVO_CPU_ISA", kCpuIsaNames).value_or(cpu::fastest_isa());
-  if (isa > cpu::newest_isa()) {
-    throw DeviceError(std::string("OCTAVO_CPU_ISA asks for ") + name_of(isa) +
-                      ", but this processor runs nothing after " + name_of(cpu::newest_isa()));
+  const auto isa = forced<CpuIsa>("OCTAVO_CPU_ISA", kCpuIsaNames);
+  if (isa && *isa != cpu::newest_isa(*isa)) {
+    throw DeviceError(std::string("OCTAVO_CPU_ISA asks for ") + name_of(*isa) +
+                      ", but this processor and system run nothing after " +
+                      name_of(cpu::newest_isa()));
   }
-  return {.backend = Backend::cpu, .isa = isa};
+  return {.backend = Backend::cpu, .isa = isa ? *isa : cpu::fastest_isa()};
 }
 
 Target gpu_target(std::optional<Backend> backend, int index) {

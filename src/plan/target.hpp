@@ -11,8 +11,8 @@ enum class Backend : std::uint8_t { reference, cpu, sm80, sm90 };
 inline constexpr std::array kBackendNames = {"reference", "cpu", "sm80", "sm90"};
 
 /// Each includes those before it.
-enum class CpuIsa : std::uint8_t { portable, avx2, avx512, avx512_bf16 };
-inline constexpr std::array kCpuIsaNames = {"portable", "avx2", "avx512", "avx512_bf16"};
+enum class CpuIsa : std::uint8_t { portable, avx2, avx512, avx512_bf16, amx };
+inline constexpr std::array kCpuIsaNames = {"portable", "avx2", "avx512", "avx512_bf16", "amx"};
 
 inline const char* name_of(Backend backend) {
   return kBackendNames.at(static_cast<std::size_t>(backend));

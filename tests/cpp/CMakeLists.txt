@@ -13,7 +13,7 @@ endif()
 gtest_discover_tests(octavo_tests)
 
 # Each instruction set's object may share its table with the linker, and no function.
-foreach(isa portable avx2 avx512 avx512_bf16)
+foreach(isa portable avx2 avx512 avx512_bf16 amx)
   if(TARGET octavo_cpu_${isa})
     add_test(NAME Isa.KeepsItsCodeToItself/${isa}
       COMMAND "${CMAKE_NM}" --extern-only --defined-only "$<TARGET_OBJECTS:octavo_cpu_${isa}>")

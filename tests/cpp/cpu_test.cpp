@@ -3,9 +3,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
+#include <csignal>
 #include <cstdint>
+#include <numeric>
 #include <random>
+#include <span>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -78,6 +82,17 @@ TEST(Threads, ACallUsesItsContextsExecutor) {
   EXPECT_EQ(std::ranges::count(codes, 127), std::ssize(codes));
 }
 
+/// Linux refuses AMX to a process with a signal stack that could not hold its registers.
+TEST(IsaDeathTest, FallsBackIfAmxIsRefused) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // A new process, which has not asked yet.
+  const auto falls_back = [] {
+    static std::array<std::byte, 8192> stack;
+    const stack_t small{.ss_sp = stack.data(), .ss_flags = 0, .ss_size = stack.size()};
+    return sigaltstack(&small, nullptr) == 0 && std::max(newest_isa(), fastest_isa()) < CpuIsa::amx;
+  };
+  EXPECT_EXIT(_exit(falls_back() ? 0 : 1), testing::ExitedWithCode(0), "");
+}
+
 class EachIsa : public testing::TestWithParam<CpuIsa> {
  protected:
   void SetUp() override {
@@ -85,6 +100,9 @@ class EachIsa : public testing::TestWithParam<CpuIsa> {
   }
 
   int up_to(int most) { return 1 + static_cast<int>(random_() % most); }
+
+  /// Some are more than a register of AMX holds.
+  int any_tokens(int trial) { return up_to(trial % 5 < 3 ? 15 : 70); }
 
   /// Each element is `make()`.
   template <class Make>
@@ -114,10 +132,69 @@ class EachIsa : public testing::TestWithParam<CpuIsa> {
     EXPECT_EQ(got, want) << problem.m() << " x " << problem.n() << " x " << problem.k();
   }
 
+  /// Rows that start with a random largest value, and go on with those around each tie between two
+  /// of `levels`. Only there can a quotient that is not quite division's change a code.
+  Matrix around_ties(std::span<const float> levels, const auto& scale_of) {
+    constexpr int kRows = 2000;
+    constexpr int kNeighbours = 2;
+    std::vector<float> values;
+    for (int row = 0; row < kRows; ++row) {
+      const float amax =
+          from_bits(to_bits(0x1p-70F) + random_() % (to_bits(0x1p127F) - to_bits(0x1p-70F)));
+      values.push_back(amax);
+      values.push_back(-0.0F);
+      for (std::size_t i = 1; i < levels.size(); ++i) {
+        const std::uint32_t tie = to_bits((levels[i - 1] + levels[i]) / 2 * scale_of(amax));
+        for (std::uint32_t bits = tie - kNeighbours; bits <= tie + kNeighbours; ++bits) {
+          values.push_back(up_to(2) == 1 ? from_bits(bits) : -from_bits(bits));
+        }
+      }
+    }
+    auto next = values.begin();
+    return filled(DType::fp32, kRows, std::ssize(values) / kRows, [&] { return *next++; });
+  }
+
  private:
   std::mt19937 random_{5};
   std::vector<std::vector<std::byte>> buffers_;
 };
+
+/// A quantiser's results, with a scale for each row.
+struct Rows {
+  Rows(const ConstMatrix& x, DType dtype)
+      : bytes(x.rows * x.cols),
+        floats(x.rows),
+        codes(bytes.data(), dtype, x.rows, x.cols),
+        scales(floats.data(), DType::fp32, x.rows, 1) {}
+
+  std::vector<std::uint8_t> bytes;
+  std::vector<float> floats;
+  Matrix codes;
+  Matrix scales;
+};
+
+TEST_P(EachIsa, RoundsToFp8AsDivisionDoes) {
+  const QuantizeOptions options{.floor = kSmallestFloor};
+  std::vector<float> levels(0x7F);
+  std::ranges::generate(levels, [code = Fp8::Code{}]() mutable { return Fp8::decode(code++); });
+  const ConstMatrix x = around_ties(levels, [&](float amax) { return block_scale(amax, options); });
+  const Rows got(x, DType::fp8);
+  const Rows want(x, DType::fp8);
+  quantize(x, {got.codes, got.scales, {1, x.cols}}, options, Host(GetParam(), {}));
+  reference::quantize(x, {want.codes, want.scales, {1, x.cols}}, options);
+  EXPECT_EQ(got.bytes, want.bytes);
+}
+
+TEST_P(EachIsa, RoundsToInt8AsDivisionDoes) {
+  std::vector<float> levels(128);
+  std::iota(levels.begin(), levels.end(), 0.0F);
+  const ConstMatrix x = around_ties(levels, [](float amax) { return amax / w4a8::kInt8Max; });
+  const Rows got(x, DType::int8);
+  const Rows want(x, DType::int8);
+  run(Int8Step<ConstMatrix>{x, {got.codes, got.scales}, kSmallestFloor}, Host(GetParam(), {}));
+  reference::run(Int8Step<ConstMatrix>{x, {want.codes, want.scales}, kSmallestFloor});
+  EXPECT_EQ(got.bytes, want.bytes);
+}
 
 TEST_P(EachIsa, MultipliesFp8WithinItsBuffers) {
   for (int trial = 0; trial < 30; ++trial) {
@@ -131,13 +208,13 @@ TEST_P(EachIsa, MultipliesFp8WithinItsBuffers) {
     };
     const int n = up_to(70);
     expect_the_references_result(
-        MatmulProblem{operand(up_to(15)), operand(n), {}, powers_of_two(1, n)});
+        MatmulProblem{operand(any_tokens(trial)), operand(n), {}, powers_of_two(1, n)});
   }
 }
 
 TEST_P(EachIsa, MultipliesW4A8WithinItsBuffers) {
   for (int trial = 0; trial < 30; ++trial) {
-    const int m = up_to(15);
+    const int m = any_tokens(trial);
     const int n = up_to(70);
     const int k = up_to(700);
     const int padded = round_up(n, w4a8::kPackSide);
@@ -155,7 +232,7 @@ TEST_P(EachIsa, MultipliesW4A8WithinItsBuffers) {
 
 INSTANTIATE_TEST_SUITE_P(On, EachIsa,
                          testing::Values(CpuIsa::portable, CpuIsa::avx2, CpuIsa::avx512,
-                                         CpuIsa::avx512_bf16),
+                                         CpuIsa::avx512_bf16, CpuIsa::amx),
                          [](const auto& info) { return name_of(info.param); });
 
 }  // namespace

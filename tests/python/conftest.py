@@ -32,7 +32,7 @@ def device(request):
     return request.param
 
 
-ISAS = ["portable", "avx2", "avx512", "avx512_bf16"]
+ISAS = ["portable", "avx2", "avx512", "avx512_bf16", "amx"]
 GPU_BACKENDS = [
     pytest.param("sm80", marks=pytest.mark.gpu),
     pytest.param("sm90", marks=pytest.mark.hopper),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import octavo
 from experts import Grouped, Layer
 from four_bit import Product
-from support import FLOATS, FP8, assert_exact, assert_same_bits, embed, normals, operands
+from support import FLOATS, FP8, assert_exact, assert_same_bits, embed, normals, operands, rows_of
 
 pytestmark = pytest.mark.usefixtures("cpu_isa")
 
@@ -92,6 +92,7 @@ def test_quantizers_give_the_references_bits(rows, cols, block, dtype, step, fau
 def test_every_16_bit_value_gives_the_references_bits(dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 32)
     beside_448 = torch.cat([every, torch.full_like(every, 448)], 1)
+    beside_itself = torch.cat([every, -every], 1)
     codes = torch.arange(256, dtype=torch.uint8).view(FP8).expand(4000, -1)
     scaled = octavo.QuantizedTensor(
         codes, torch.exp2(torch.linspace(-140, 125, 4000))[:, None], 256
@@ -102,6 +103,9 @@ def test_every_16_bit_value_gives_the_references_bits(dtype):
             octavo.quantize(every, None),
             octavo.silu_mul_quantize(beside_448, 1),
             octavo.quantize_int8(every),
+            octavo.quantize_int8(beside_448),
+            # Subnormal scales are rounded so coarsely that codes need clamping.
+            octavo.quantize_int8(beside_itself, scale_dtype=torch.float16, floor=1e-30),
             octavo.dequantize(scaled, dtype),
         ]
     )
@@ -111,6 +115,8 @@ def test_every_16_bit_value_gives_the_references_bits(dtype):
     ("m", "n", "k", "block"),
     [
         *[(m, 37, 1200, (128, 128)) for m in range(1, 9)],  # Every size of batch.
+        *[(m, 37, 300, (128, 128)) for m in (16, 17, 32, 33)],  # Around AMX's registers.
+        (300, 70, 4500, (128, 128)),  # Several of AMX's panels, and a shorter last tile.
         (150, 600, 2100, (128, 128)),  # Several tiles each way, and several panels.
         (2, 9, 80_000, (1, 80_000)),  # Several long panels.
         (5, 40, 3000, (3, 200)),  # Blocks that end inside a segment.
@@ -124,12 +130,35 @@ def test_fp8_blocking(m, n, k, block):
 
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [*[(m, 70, 300) for m in range(1, 10)], (200, 600, 1024), (20, 40, 20_000)]
+    ("m", "n", "k"),
+    [
+        *[(m, 70, 300) for m in (*range(1, 10), 16, 17, 32, 33)],
+        (200, 600, 1024),
+        (20, 40, 20_000),
+        (300, 70, 7000),  # Several of AMX's panels, and a shorter last tile.
+    ],
 )
 def test_w4a8_blocking(m, n, k, per_channel):
     case = Product(m, n, k, "cpu", per_channel=per_channel, bias=True)
     got = octavo.matmul(case.a, case.b, case.bias, out_dtype=torch.float32)
     assert_same_bits(got, case.expected(torch.float32))
+
+
+def test_a_rows_bits_do_not_depend_on_its_batch():
+    a, b = operands(200, 70, 4500, "cpu", make=normals)
+    whole = octavo.matmul(a, b, out_dtype=torch.float32)
+    for rows in (slice(0, 1), slice(7, 20), slice(150, 190)):
+        assert_same_bits(octavo.matmul(rows_of(a, rows), b, out_dtype=torch.float32), whole[rows])
+
+
+def test_calls_can_alternate_with_pytorchs():
+    """Both may use AMX, whose registers each shapes its own way."""
+    a, b = operands(40, 300, 512, "cpu")
+    x, weight = torch.randn(40, 520).bfloat16(), torch.randn(300, 520).bfloat16()
+    theirs = torch.nn.functional.linear(x, weight)
+    for _ in range(3):
+        assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
+        assert_same_bits(torch.nn.functional.linear(x, weight), theirs)
 
 
 def test_every_thread_treats_subnormals_as_the_caller_does():

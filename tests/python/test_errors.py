@@ -165,16 +165,16 @@ def test_a_gpus_back_end_on_a_machine_with_no_driver(backend, monkeypatch):
 def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv("OCTAVO_BACKEND", "cpu")
     monkeypatch.setenv("OCTAVO_CPU_ISA", "mmx")
-    with pytest.raises(ValueError, match=r"OCTAVO_CPU_ISA: expected portable, .* got 'mmx'"):
+    with pytest.raises(
+        ValueError, match=r"OCTAVO_CPU_ISA: expected portable, .* or amx, got 'mmx'"
+    ):
         octavo.quantize(torch.ones(2, 128))
 
 
 def test_an_instruction_set_that_the_processor_lacks(monkeypatch):
-    if "avx512_bf16" in torch.ops.octavo.cpu_isas():
+    if "amx" in torch.ops.octavo.cpu_isas():
         pytest.skip("this processor has them all")
     monkeypatch.setenv("OCTAVO_BACKEND", "cpu")
-    monkeypatch.setenv("OCTAVO_CPU_ISA", "avx512_bf16")
-    with pytest.raises(
-        RuntimeError, match="OCTAVO_CPU_ISA asks for avx512_bf16, but this processor"
-    ):
+    monkeypatch.setenv("OCTAVO_CPU_ISA", "amx")
+    with pytest.raises(RuntimeError, match="OCTAVO_CPU_ISA asks for amx, but this processor"):
         octavo.quantize(torch.ones(2, 128))

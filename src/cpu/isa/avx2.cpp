@@ -1,6 +1,7 @@
 // AVX2, FMA and F16C. portable.cpp says what each member means.
 #include <immintrin.h>
 
+#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -11,11 +12,32 @@ namespace {
 
 struct Avx2 {
   using Floats = Vector<float, 32>;
+  using Ints = Vector<std::int32_t, 32>;
+  using Bytes = Vector<std::int8_t, 32>;
   using Words = Vector<std::uint32_t, 32>;
   using Shorts = Vector<std::uint16_t, 32>;
 
   static constexpr int kFp8Tokens = 3;
   static constexpr int kW4A8Tokens = 4;
+
+  static Floats widen(Bf16 /*format*/, const std::uint16_t* values) {
+    return Floats(Words(_mm256_cvtepu16_epi32(load_as<__m128i>(values))) << 16);
+  }
+
+  static Floats widen(Fp16 /*format*/, const std::uint16_t* values) {
+    return _mm256_cvtph_ps(load_as<__m128i>(values));
+  }
+
+  static Ints nearest(Floats values) { return Ints(_mm256_cvtps_epi32(values)); }
+
+  /// Packing works within each 16 bytes.
+  static Bytes narrow(const std::array<Ints, 4>& ints) {
+    const auto shorts = [&](int i) {
+      return _mm256_packs_epi32(__m256i(ints[i]), __m256i(ints[i + 1]));
+    };
+    const auto quads = Ints(_mm256_packs_epi16(shorts(0), shorts(2)));
+    return Bytes(__builtin_shufflevector(quads, quads, 0, 4, 1, 5, 2, 6, 3, 7));
+  }
 
   static std::pair<Floats, Floats> decode(const std::uint8_t* codes) {
     const auto halves =
@@ -34,6 +56,7 @@ struct Avx2 {
     return _mm256_fmadd_ps(a, b, sums);
   }
 
+  static constexpr bool kHasFma = true;
   static Floats add_scaled(Floats sums, Floats partial, float scale) {
     return add_products(sums, partial, broadcast<Floats>(scale));
   }

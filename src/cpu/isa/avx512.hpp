@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -14,16 +15,37 @@ namespace octavo::cpu {
 template <class Local>
 struct Avx512 {
   using Floats = Vector<float, 64>;
+  using Ints = Vector<std::int32_t, 64>;
+  using Bytes = Vector<std::int8_t, 64>;
   using Words = Vector<std::uint32_t, 64>;
   using Shorts = Vector<std::uint16_t, 64>;
 
   static constexpr int kFp8Tokens = 6;
   static constexpr int kW4A8Tokens = 8;
 
+  static Floats widen(Bf16 /*format*/, const std::uint16_t* values) {
+    return Floats(Words(_mm512_maskz_cvtepu16_epi32(kAll, load_as<__m256i>(values))) << 16);
+  }
+
+  static Floats widen(Fp16 /*format*/, const std::uint16_t* values) {
+    return _mm512_maskz_cvtph_ps(kAll, load_as<__m256i>(values));
+  }
+
+  static Ints nearest(Floats values) { return Ints(_mm512_maskz_cvtps_epi32(kAll, values)); }
+
+  /// Packing works within each 16 bytes.
+  static Bytes narrow(const std::array<Ints, 4>& ints) {
+    const auto shorts = [&](int i) {
+      return _mm512_packs_epi32(__m512i(ints[i]), __m512i(ints[i + 1]));
+    };
+    const auto quads = Ints(_mm512_packs_epi16(shorts(0), shorts(2)));
+    return Bytes(__builtin_shufflevector(quads, quads, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7,
+                                         11, 15));
+  }
+
   static std::pair<Floats, Floats> decode(const std::uint8_t* codes) {
     const auto halves =
         __m512i(to_small_halves(Shorts(_mm512_cvtepi8_epi16(load_as<__m256i>(codes)))));
-    constexpr __mmask16 kAll = 0xFFFF;  // GCC 12 warns of the unmasked form's own header.
     return {_mm512_maskz_cvtph_ps(kAll, __builtin_shufflevector(halves, halves, 0, 1, 2, 3)),
             _mm512_maskz_cvtph_ps(kAll, __builtin_shufflevector(halves, halves, 4, 5, 6, 7))};
   }
@@ -38,6 +60,7 @@ struct Avx512 {
     return _mm512_fmadd_ps(a, b, sums);
   }
 
+  static constexpr bool kHasFma = true;
   static Floats add_scaled(Floats sums, Floats partial, float scale) {
     return add_products(sums, partial, broadcast<Floats>(scale));
   }
@@ -55,6 +78,8 @@ struct Avx512 {
   }
 
  private:
+  static constexpr __mmask16 kAll = 0xFFFF;  // GCC 12 warns of the unmasked forms' own header.
+
   Avx512() = default;
   friend Local;
 };

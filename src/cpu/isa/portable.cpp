@@ -1,6 +1,8 @@
 // For any little-endian processor. This file also says what each instruction set must provide.
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 
@@ -13,23 +15,47 @@ static_assert(std::endian::native == std::endian::little);
 
 consteval std::array<float, 256> small_values() {
   std::array<float, 256> values{};
-  for (int code = 0; code < 128; ++code) {
-    const int exponent = code / 8;
-    const int steps = exponent == 0 ? code : (8 + code % 8) << (exponent - 1);
-    values[code] = static_cast<float>(steps) * 0x1p-9F / 256;
+  for (int code = 0; code < 127; ++code) {
+    values[code] = fp8_magnitude(code) / 256;
     values[128 + code] = -values[code];
   }
-  values[127] = values[255] = __builtin_nanf("");
+  values[127] = values[255] = fp8_magnitude(127);
   return values;
 }
 
 struct Portable {
   using Floats = Vector<float, 16>;
+  using Ints = Vector<std::int32_t, 16>;
+  using Bytes = Vector<std::int8_t, 16>;
   using Words = Vector<std::uint32_t, 32>;
 
   /// The most tokens whose sums stay in registers.
   static constexpr int kFp8Tokens = 2;
   static constexpr int kW4A8Tokens = 2;
+
+  /// A vector of `Bf16` or `Fp16` values.
+  template <class Format>
+  static Floats widen(Format /*format*/, const std::uint16_t* values) {
+    std::array<float, 4> wide;
+    std::transform(values, values + wide.size(), wide.begin(), Format::decode);
+    return std::bit_cast<Floats>(wide);
+  }
+
+  /// To even, for values below 2^22. The sum's last place is 1, so the adder rounds.
+  static Ints nearest(Floats values) {
+    constexpr float kRounder = 0x1.8p23F;
+    return Ints(values + kRounder) - std::bit_cast<int>(kRounder);
+  }
+
+  /// In order, and saturating.
+  static Bytes narrow(const std::array<Ints, 4>& ints) {
+    const auto wide = std::bit_cast<std::array<std::int32_t, sizeof(Bytes)>>(ints);
+    std::array<std::int8_t, sizeof(Bytes)> bytes;
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      bytes[i] = static_cast<std::int8_t>(std::clamp(wide[i], -128, 127));
+    }
+    return std::bit_cast<Bytes>(bytes);
+  }
 
   /// Two vectors of FP8 codes, at 1/256 of their values.
   static std::pair<Floats, Floats> decode(const std::uint8_t* codes) {
@@ -46,6 +72,8 @@ struct Portable {
   }
 
   static Floats add_products(Floats sums, Floats a, Floats b) { return sums + a * b; }
+
+  static constexpr bool kHasFma = false;  ///< Whether `add_scaled` rounds only once.
   static Floats add_scaled(Floats sums, Floats partial, float scale) {
     return sums + partial * scale;
   }
@@ -64,8 +92,8 @@ struct Portable {
   static std::uint32_t scale_word(std::int8_t scale) { return static_cast<std::uint32_t>(scale); }
 
   static Words add_scaled(const Words& sums, const Words& partial, const Words& scales) {
-    using Ints = Vector<std::int32_t, sizeof(Words)>;
-    return sums + Words((Ints(partial << 16) >> 16) + (Ints(partial) >> 16)) * scales;
+    using Signed = Vector<std::int32_t, sizeof(Words)>;
+    return sums + Words((Signed(partial << 16) >> 16) + (Signed(partial) >> 16)) * scales;
   }
 };
 

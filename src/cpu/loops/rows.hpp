@@ -9,8 +9,8 @@
 #include <span>
 
 #include "cpu/kernels.hpp"
+#include "cpu/loops/formats.hpp"
 #include "numeric/activation.hpp"
-#include "numeric/view.hpp"
 
 namespace octavo::cpu {
 
@@ -19,35 +19,18 @@ class RowLoops {
  public:
   [[gnu::flatten]] static void load(const ConstMatrix& source, At at, std::span<float> values) {
     with_format(source.dtype, [&]<class Format>(Format) {
-      for_each<typename Format::Code>(
-          source, at, values, [](auto code, float& value) { value = Format::decode(code); });
+      for_each_element<typename Format::Code>(
+          source, at, std::ssize(values),
+          [=](auto code, std::int64_t i) { values[i] = Format::decode(code); });
     });
   }
 
   [[gnu::flatten]] static void store(const Matrix& out, At at, std::span<const float> values) {
     with_format(out.dtype, [&]<class Format>(Format) {
-      for_each<typename Format::Code>(
-          out, at, values, [](auto& code, float value) { code = Format::encode(value); });
+      for_each_element<typename Format::Code>(
+          out, at, std::ssize(values),
+          [=](auto& code, std::int64_t i) { code = Format::encode(values[i]); });
     });
-  }
-
-  [[gnu::flatten]] static void encode(const Matrix& codes, At at, std::span<const float> values,
-                                      float scale) {
-    if (codes.dtype == DType::fp8) {
-      for_each<Fp8::Code>(codes, at, values,
-                          [=](auto& code, float value) { code = Fp8::encode(value / scale); });
-    } else {
-      for_each<std::int8_t>(codes, at, values, [=](auto& code, float value) {
-        code = static_cast<std::int8_t>(w4a8::code_of(value / scale));
-      });
-    }
-  }
-
-  /// As `max_magnitude`, but kept as an integer, which makes it a reduction that vectorises.
-  [[gnu::flatten]] static float amax(std::span<const float> values, float so_far) {
-    std::uint32_t largest = to_bits(so_far);
-    for (const float value : values) largest = std::max(largest, to_bits(value) & kFp32Magnitude);
-    return from_bits(largest);
   }
 
   [[gnu::flatten]] static float sum(std::span<const float> values) {
@@ -68,32 +51,6 @@ class RowLoops {
   }
 
  private:
-  struct Fp32 {
-    using Code = float;
-    static float encode(float value) { return value; }
-    static float decode(float value) { return value; }
-  };
-
-  static void with_format(DType dtype, auto body) {
-    switch (dtype) {
-      case DType::fp8: body(Fp8{}); break;
-      case DType::bf16: body(Bf16{}); break;
-      case DType::fp16: body(Fp16{}); break;
-      default: body(Fp32{}); break;
-    }
-  }
-
-  template <class Code>
-  static void for_each(const auto& matrix, At at, auto values, auto visit) {
-    auto* const first = element<Code>(matrix, at.row, at.col);
-    const std::int64_t stride = matrix.col_stride;
-    if (stride == 1) {
-      for (std::size_t i = 0; i < values.size(); ++i) visit(first[i], values[i]);
-    } else {
-      for (std::int64_t i = 0; i < std::ssize(values); ++i) visit(first[i * stride], values[i]);
-    }
-  }
-
   /// The runs are independent chains, which the processor overlaps.
   static float ordered_sum(std::span<const float> values, auto add) {
     std::array<float, kNormSums> sums{};

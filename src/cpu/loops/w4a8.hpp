@@ -50,7 +50,6 @@ class W4A8Loops {
   using Words = Isa::Words;
   static constexpr int kLines = w4a8::kPackBytes / kLineBytes;
   static constexpr int kVectorBytes = sizeof(Words);
-  static constexpr std::ptrdiff_t kGroupBytes = w4a8::kGroupCols * w4a8::kPackSide / 2;
 
   /// For the low nibbles and the high.
   template <int kTokens>
@@ -88,8 +87,8 @@ class W4A8Loops {
   static Columns scales_of(const W4A8Strip& strip, int group) {
     Columns words;
     words.fill(Isa::scale_word(1));
-    if (strip.scales == nullptr) return words;
-    const std::int8_t* scales = strip.scales + group * strip.scale_stride;
+    if (strip.weights.scales == nullptr) return words;
+    const std::int8_t* scales = strip.weights.scales + group * strip.weights.scale_stride;
     for (int i = 0; i < w4a8::kPackSide; ++i) words[i] = Isa::scale_word(scales[i]);
     return words;
   }
@@ -97,7 +96,7 @@ class W4A8Loops {
   template <int kTokens>
   static void add_group(const W4A8Strip& strip, int group, const TokenGroup* tokens,
                         std::array<LineSums<kTokens>, kLines>& sums) {
-    const std::uint8_t* packs = strip.packs + group * kGroupBytes;
+    const std::uint8_t* packs = strip.weights.packs + group * kGroupBytes;
     const std::uint8_t* upcoming =
         packs + std::min(2 * kGroupBytes, strip.end_of_weights - packs - kGroupBytes);
     const Columns scales = scales_of(strip, group);
@@ -124,10 +123,10 @@ class W4A8Loops {
 
   static Columns zero_terms(const W4A8Strip& strip, int token) {
     Columns terms{};
-    if (strip.zeros == nullptr) return terms;
+    if (strip.weights.zeros == nullptr) return terms;
     const std::int32_t* token_sums = strip.token_sums + std::ptrdiff_t{token} * strip.groups;
     for (int group = 0; group < strip.groups; ++group) {
-      const std::int8_t* zeros = strip.zeros + group * strip.zero_stride;
+      const std::int8_t* zeros = strip.weights.zeros + group * strip.weights.zero_stride;
       const auto sum = static_cast<std::int16_t>(token_sums[group]);
 #pragma GCC unroll 1
       for (int i = 0; i < w4a8::kPackSide; ++i) terms[i] += zeros[i] * sum;

@@ -1,0 +1,24 @@
+// Where a strip of 4-bit weights lies.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels.hpp"
+#include "numeric/view.hpp"
+#include "octavo/w4a8.hpp"
+
+namespace octavo::cpu {
+
+/// `channel` starts a pack.
+inline PackedStrip packed_strip(const Int4Weight& b, int channel) {
+  const auto columns = [&](const ConstMatrix& matrix) {
+    return matrix.data != nullptr ? element<std::int8_t>(matrix, 0, channel) : nullptr;
+  };
+  return {.packs = element<std::uint8_t>(b.packed, channel, 0),
+          .scales = columns(b.group_scales),
+          .zeros = columns(b.group_zeros),
+          .scale_stride = b.group_scales.row_stride,
+          .zero_stride = b.group_zeros.row_stride};
+}
+
+}  // namespace octavo::cpu
