@@ -24,11 +24,10 @@ class Layer {
         bool constant_weights = false)
       : call_(call),
         weight_(weight),
-        options_{.batch_invariant = batch_invariant,
-                 .max_sms = narrowed(
-                     max_sms),  // The promise does not cover a copy that this call has just queued.
-                 .constant_weights = constant_weights && !call.has_copies()},
+        options_{.batch_invariant = batch_invariant, .max_sms = narrowed(max_sms)},
         out_shape_(with_last_axis(input.sizes(), channels)) {
+    // The promise does not cover a copy that this call has just queued.
+    options_.constant_weights = constant_weights && !call.has_copies();
     if (bias) {
       check_sizes({"bias"}, *bias, {channels});
       options_.bias = call.floats({"bias"}, *bias);

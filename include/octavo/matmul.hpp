@@ -14,7 +14,7 @@ struct MatmulOptions {
   bool batch_invariant = false;       ///< A row's bits depend neither on M nor on other rows.
   int max_sms = 0;                    ///< The most SMs that the matmul occupies; 0 means all.
   /// A promise that no unfinished work on the stream writes the weights, which can then be read
-  /// while that work ends. `linear` gets the same effect without it.
+  /// while that work ends.
   bool constant_weights = false;
 };
 

@@ -36,6 +36,10 @@ void grouped_matmul_any_layout(const GroupedProblem&, const plan::GroupedPlan&, 
 }
 void matmul_sm80(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void matmul_sm90(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
+void linear_sm90(const ConstMatrix&, const MatmulProblem&, const plan::MatmulPlan&,
+                 const Context&) {
+  absent();
+}
 void matmul_sm80(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void matmul_sm90(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void grouped_matmul_sm80(const GroupedProblem&, const plan::GroupedPlan&, const Context&) {

@@ -74,23 +74,37 @@ Scratch checked_scratch(const ConstMatrix& x, const Int4Weight& /*weight*/) {
   return {x, 2};
 }
 
-/// Quantises a batch into the workspace, as the problem's activations.
-void take_batch(MatmulProblem& problem, const ConstMatrix& x, const Scratch& scratch,
-                std::span<std::byte> workspace, const Target& target, const Context& context) {
-  const auto [codes, scales] = scratch.place(workspace, x.rows, DType::fp8);
-  const Quantized activations{codes, scales, {1, problem.b.block.cols}};
-  ops::run_quantize(x, activations, {}, target, context);
-  problem.a = activations;
+/// A quantiser admits the next kernel only once all earlier work has finished. So the weights are
+/// as good as constant.
+void run_after_quantizer(auto problem, const plan::MatmulPlan& plan, const Context& context) {
+  problem.constant_weights = true;
+  ops::run_plan(problem, plan, context);
 }
 
-void take_batch(W4A8Problem& problem, const ConstMatrix& x, const Scratch& scratch,
-                std::span<std::byte> workspace, const Target& target, const Context& context) {
+/// Quantises a batch into the workspace, as the problem's activations, and multiplies it.
+void run_batch(MatmulProblem& problem, const ConstMatrix& x, const Scratch& scratch,
+               std::span<std::byte> workspace, const Target& target, const Context& context) {
+  const auto [codes, scales] = scratch.place(workspace, x.rows, DType::fp8);
+  const Quantized activations{codes, scales, {1, problem.b.block.cols}};
+  problem.a = activations;
+  const plan::MatmulPlan plan = plan::best_plan(problem, target);
+  if (plan::can_quantize(plan, x, activations.block.cols)) {
+    gpu::linear_sm90(x, problem, plan, context);
+    return;
+  }
+  ops::run_quantize(x, activations, {}, target, context);
+  run_after_quantizer(problem, plan, context);
+}
+
+void run_batch(W4A8Problem& problem, const ConstMatrix& x, const Scratch& scratch,
+               std::span<std::byte> workspace, const Target& target, const Context& context) {
   const auto [codes, floats] = scratch.place(workspace, x.rows, DType::int8);
   auto* scales = static_cast<float*>(floats.data);
   Int8Rows activations{codes, {scales, DType::fp32, x.rows, 1}};
   if (problem.b.zeros.data != nullptr) activations.sums = {scales + x.rows, DType::fp32, x.rows, 1};
   ops::run_step(Int8Step<ConstMatrix>{x, activations, Int8Options{}.floor}, target, context);
   problem.a = activations;
+  run_after_quantizer(problem, plan::best_plan(problem, target), context);
 }
 
 void run_linear(const ConstMatrix& x, const auto& weight, const Matrix& out,
@@ -105,15 +119,11 @@ void run_linear(const ConstMatrix& x, const auto& weight, const Matrix& out,
                          static_cast<std::int64_t>(scratch.bytes())};
   ops::check_apart({{"workspace"}, used}, "weight", weight);
 
-  // A quantiser admits the next kernel only once all earlier work has finished.
-  problem.constant_weights = true;
-
   const Target target = ops::target_of(context);
   for (std::int64_t first = 0; first < x.rows; first += scratch.rows()) {
     const std::int64_t rows = std::min(scratch.rows(), x.rows - first);
-    take_batch(problem, slice_rows(x, first, rows), scratch, workspace, target, context);
     problem.out = slice_rows(out, first, rows);
-    ops::run_plan(problem, plan::best_plan(problem, target), context);
+    run_batch(problem, slice_rows(x, first, rows), scratch, workspace, target, context);
   }
 }
 

@@ -38,14 +38,14 @@ const Calibration kH100Calibration = {
         {0.9365F, 4.722e-07F, 0.1679F, 0.4338F},  // split_k tile=16x64 scales=1x128
         {0.6445F, 1.169e-06F, 0.2442F, 0.4338F},  // split_k tile=16x64 scales=1x64
         {0.7714F, 4.266e-06F, 0.4377F, 0.4338F},  // split_k tile=16x64 scales=1x32
-        {3.595F, 2.077F, 0.5231F, 0.000F},        // persistent tile=256x128 w4a8
-        {2.462F, 1.575F, 0.4409F, 0.000F},        // persistent tile=192x128 w4a8
-        {2.353F, 1.316F, 0.3149F, 0.000F},        // persistent tile=128x128 w4a8
-        {0.9202F, 0.9277F, 0.1727F, 1.061F},      // split_k tile=8x128 w4a8
-        {0.8096F, 1.486F, 0.2048F, 1.127F},       // split_k tile=16x128 w4a8
-        {1.276F, 2.774F, 0.2539F, 0.6626F},       // split_k tile=32x128 w4a8
-        {0.5893F, 1.961F, 0.2962F, 0.7948F},      // split_k tile=64x128 w4a8
-        {2.498F, 2.199F, 0.3264F, 0.3122F},       // split_k tile=128x128 w4a8
+        {4.079F, 1.887F, 0.5093F, 0.000F},        // persistent tile=256x128 w4a8
+        {2.899F, 1.508F, 0.4284F, 0.000F},        // persistent tile=192x128 w4a8
+        {3.138F, 1.199F, 0.3069F, 0.000F},        // persistent tile=128x128 w4a8
+        {0.7038F, 1.173F, 0.2048F, 0.9887F},      // split_k tile=8x128 w4a8
+        {0.7326F, 1.717F, 0.2219F, 1.137F},       // split_k tile=16x128 w4a8
+        {1.549F, 2.008F, 0.2981F, 0.3683F},       // split_k tile=32x128 w4a8
+        {0.5162F, 2.330F, 0.3742F, 0.3429F},      // split_k tile=64x128 w4a8
+        {3.148F, 2.022F, 0.3195F, 0.3362F},       // split_k tile=128x128 w4a8
     }},
 };
 

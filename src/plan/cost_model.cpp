@@ -20,14 +20,6 @@ float bottleneck(std::initializer_list<float> times) {
 
 float real(auto value) { return static_cast<float>(value); }
 
-/// A cluster lies within one of the device's eight or so GPCs, each of which is left with a
-/// remainder. Pairs always fit, since SMs come in pairs.
-int reachable_sms(const Request& request, const Choice& choice) {
-  constexpr int kGpcs = 8;
-  const int stranded = choice.split > 2 && !request.capped ? kGpcs * (choice.split - 1) / 2 : 0;
-  return std::max(request.sms - stranded, choice.split);
-}
-
 }  // namespace
 
 float predict_microseconds(const Request& request, const MatmulPlan& plan,
@@ -43,7 +35,8 @@ float predict_microseconds(const Request& request, const MatmulPlan& plan,
 
   // The busiest SM's work. Split-K blocks run side by side, in as many rounds as it takes.
   const int jobs = grid.paired_tiles(choice.multicast) * choice.split;
-  const int jobs_per_sm = ceil_div(jobs, std::min(plan.blocks, reachable_sms(request, choice)));
+  const int jobs_per_sm =
+      ceil_div(jobs, std::min(plan.blocks, reachable_sms(request, choice.split)));
   const int resident = shape.splits() ? std::min(jobs_per_sm, shape.max_resident()) : 1;
   const float rounds = real(ceil_div(jobs_per_sm, resident));
   const float stages = real(ceil_div(grid.k_blocks, choice.split));

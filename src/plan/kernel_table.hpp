@@ -35,6 +35,8 @@ struct KernelShape {
   int k_per_scale;         ///< Values of K summed between two scalings.
   Format format = Format::fp8;
 
+  bool operator==(const KernelShape&) const = default;
+
   constexpr bool is_w4a8() const { return format == Format::w4a8; }
   constexpr bool splits() const { return family == Family::split_k; }
 
@@ -128,6 +130,11 @@ inline constexpr std::array kKernels = {
 };
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
+
+/// This kernel has a twin that takes one unquantised token, and quantises it itself.
+inline constexpr int kQuantizingKernel = static_cast<int>(
+    std::ranges::find(kKernels, coarse(Family::split_k, 8, 64)) - kKernels.begin());
+inline constexpr int kQuantizedStagesPerPass = 4;
 
 /// The grouped kernels, by their largest tile, with the coarsest scales first.
 inline constexpr int kGroupedTokens = 128;

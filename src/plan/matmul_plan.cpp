@@ -6,6 +6,7 @@
 #include <limits>
 #include <sstream>
 
+#include "numeric/view.hpp"
 #include "plan/cost_model.hpp"
 #include "plan/remembered.hpp"
 #include "plan/sm80/choices.hpp"
@@ -14,6 +15,7 @@ namespace octavo::plan {
 namespace {
 
 constexpr int kMaxStages = 16;
+constexpr int kLongSteps = 24;  // Stages that one block of a split takes.
 
 /// Whether a fine kernel's twin with fewer scales could do the job. Besides being faster, that
 /// gives every plan of a problem the same steps along K, and so the same bits unless K is split.
@@ -46,14 +48,37 @@ int persistent_stages(const KernelShape& shape, const TileGrid& grid) {
   return grid.k_blocks < kLongK && frees_panels ? stages - 1 : stages;
 }
 
-/// Leaves room for all of an SM's blocks at once, and for one of the next kernel's beside a lone
-/// one.
-int split_k_stages(const KernelShape& shape, const TileGrid& grid, int split, int blocks_per_sm) {
+/// Whether to leave no room for a second block. Given room, an SM that is idle when the kernel
+/// starts may be dealt two of its blocks, and W4A8's take turns at decoding. For few tokens and
+/// short K, that costs less than to keep the next kernel's blocks out.
+bool wants_own_sm(const KernelShape& shape, int steps) {
+  return shape.is_w4a8() && shape.max_resident() > 1 &&
+         (!shape.uses_mma_sync() || steps >= kLongSteps);
+}
+
+/// Enough to keep memory busy. In a long stream, more only slow it down.
+int useful_stages(const KernelShape& shape, int streams, int steps) {
+  constexpr int kBytesInFlight = 7'500'000;
+  constexpr int kLeast = 4;
+  if (steps < kLongSteps) return steps;
+  const int weight_bytes = stage_bytes(shape) - shape.tokens * kBlockK;
+  return std::max(ceil_div(kBytesInFlight / weight_bytes, streams), kLeast);
+}
+
+/// As a rule this leaves room for all of an SM's blocks at once, and for one of the next kernel's
+/// beside a lone one.
+int split_k_stages(const Request& request, const KernelShape& shape, const TileGrid& grid,
+                   int split) {
   constexpr int kShallowest = 3;
   const int steps = ceil_div(grid.k_blocks, split);
-  const int resident = std::min(std::max(2, blocks_per_sm), shape.max_resident());
+  const int blocks = grid.token_tiles * grid.channel_tiles * split;
+  if (blocks <= reachable_sms(request, split) && wants_own_sm(shape, steps)) {
+    return deepest_ring(shape, split, 2, kMaxStages) + 1;
+  }
+  const int resident = std::min(std::max(2, ceil_div(blocks, request.sms)), shape.max_resident());
+  const int useful = useful_stages(shape, grid.channel_tiles * split, steps);
   // Two at least: the mainloop waits for one stage before it releases the last.
-  return std::max(deepest_ring(shape, split, resident, steps), std::clamp(steps, 2, kShallowest));
+  return std::max(deepest_ring(shape, split, resident, useful), std::clamp(steps, 2, kShallowest));
 }
 
 template <class Visit>
@@ -77,9 +102,8 @@ void for_each_split_k(const Request& request, int kernel, const TileGrid& grid, 
   const int most = request.batch_invariant ? 1 : std::min(kMaxSplit, grid.k_blocks);
   for (int split = 1; split <= most; ++split) {
     const int blocks = tiles * split;
-    const int blocks_per_sm = ceil_div(blocks, request.sms);
-    if (request.capped && blocks_per_sm > 1) break;
-    const int stages = split_k_stages(kKernels.at(kernel), grid, split, blocks_per_sm);
+    if (request.capped && blocks > request.sms) break;
+    const int stages = split_k_stages(request, kKernels.at(kernel), grid, split);
     visit(Choice{.kernel = kernel, .split = split, .stages = stages}, blocks);
     if (blocks > kMostSplitBlocksPerSm * request.sms - tiles) break;
   }
@@ -144,6 +168,26 @@ std::vector<MatmulPlan> all_plans(const Request& request) {
       plans.push_back(sm80_plan(request, choice));
   }
   return plans;
+}
+
+bool can_quantize(const MatmulPlan& plan, const ConstMatrix& x, std::int64_t block_cols) {
+  const Choice& choice = plan.choice;
+  if (plan.backend != Backend::sm90 || !plan.is_tuned() || choice.kernel != kQuantizingKernel) {
+    return false;
+  }
+  // A pass waits for all its stages at once, while the mainloop holds on to the one before them.
+  const bool has_room = choice.stages > kQuantizedStagesPerPass ||
+                        x.cols <= std::int64_t{kBlockK} * choice.stages * choice.split;
+  return has_room && x.rows == 1 && block_cols == kBlockK && size_of(x.dtype) == 2 &&
+         x.cols % 16 == 0 && has_aligned_rows(x, 16);
+}
+
+/// A cluster lies within one of the device's eight or so GPCs, each of which is left with a
+/// remainder. Pairs always fit, since SMs come in pairs.
+int reachable_sms(const Request& request, int split) {
+  constexpr int kGpcs = 8;
+  const int stranded = split > 2 && !request.capped ? kGpcs * (split - 1) / 2 : 0;
+  return std::max(request.sms - stranded, split);
 }
 
 std::string describe(const KernelShape& shape) {

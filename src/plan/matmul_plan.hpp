@@ -47,6 +47,12 @@ std::vector<MatmulPlan> all_plans(const auto& problem, const Target& target) {
   return all_plans(Request::of(problem, target));
 }
 
+/// Whether the plan's kernel can quantise `x` itself, in blocks of this width.
+bool can_quantize(const MatmulPlan& plan, const ConstMatrix& x, std::int64_t block_cols);
+
+/// The SMs that clusters of `split` blocks can fill, at a block each.
+int reachable_sms(const Request& request, int split);
+
 std::string describe(const KernelShape& shape);
 std::string describe(const MatmulPlan& plan);
 

@@ -76,7 +76,7 @@ struct SharedLayout {
 constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int split,
                                      int queue_bytes = 0) {
   SharedLayout layout{.stages = stages};
-  // A fetch starts once the stage before its first is free, so the ring has room beyond the stages.
+  // An FP8 fetch starts once the stage before its first is free, so it has room beyond the stages.
   const int steps_per_stage = kBlockK / shape.k_per_scale;
   layout.scale_slots = stages * steps_per_stage + (shape.is_w4a8() ? 0 : kScaleStepsPerFetch);
   layout.epilogue_offset = stages * stage_bytes(shape);

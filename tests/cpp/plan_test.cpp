@@ -169,6 +169,21 @@ TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {
   });
 }
 
+TEST(Planner, LetsAMatmulQuantiseOnlyWhatItCan) {
+  const auto can = [](const ConstMatrix& x, int n, int block_cols = 128) {
+    const auto problem = MatmulProblem::of_shape(x.rows, n, x.cols, {128, block_cols});
+    return can_quantize(best_plan(problem, kH100), x, block_cols);
+  };
+  EXPECT_TRUE(can({nullptr, DType::bf16, 1, 4096}, 4096));
+  EXPECT_TRUE(can({nullptr, DType::fp16, 1, 272}, 9000));
+  EXPECT_FALSE(can({nullptr, DType::bf16, 2, 4096}, 4096));
+  EXPECT_FALSE(can({nullptr, DType::fp32, 1, 4096}, 4096));
+  EXPECT_FALSE(can({nullptr, DType::bf16, 1, 4096, 8192, 2}, 4096));
+  EXPECT_FALSE(can({nullptr, DType::bf16, 1, 4096}, 4096, 256));
+  // Its ring has four stages, so a pass would wait for one that the mainloop holds.
+  EXPECT_FALSE(can({nullptr, DType::bf16, 1, 4096}, 28672));
+}
+
 TEST(Planner, HasACalibrationForEveryKernel) {
   for (const Calibration::Kernel& kernel : kH100Calibration.kernels) EXPECT_GT(kernel.stage, 0);
 }

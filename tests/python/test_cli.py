@@ -76,7 +76,7 @@ def test_bench_writes_json_and_a_plot(tmp_path):
     [case] = json.loads((tmp_path / "results.json").read_text())["cases"]
     assert (case["m"], case["n"], case["k"]) == (4, 256, 512)
     assert case["octavo_us"] > case["limit_us"] > 0
-    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    assert ">4x256x512</text>" in (tmp_path / "results.svg").read_text()
 
 
 def test_bench_never_times_a_wrong_result(monkeypatch):

@@ -85,6 +85,25 @@ def test_every_plan_is_exact(m, n, k, dtype, max_sms, block):
     assert_every_plan_gives(product(a, b, bias).to(dtype).cpu(), a, b, bias, max_sms)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("n", "k", "batch_invariant"),
+    [
+        (200, 5136, False),  # K is split, and ends short.
+        (200, 5136, True),  # Laps of the ring.
+        (9000, 272, False),  # Fewer stages than a pass.
+    ],
+)
+def test_the_matmul_that_quantizes(n, k, batch_invariant, dtype):
+    x = torch.randn(1, k).to(dtype).cuda()
+    a, b, bias = octavo.quantize(x), operands(1, n, k, "cuda")[1], integer_bias(n, "cuda")
+    assert "tile=8x64" in octavo.explain_matmul(a, b, batch_invariant=batch_invariant)
+    options = {"out_dtype": torch.float32, "batch_invariant": batch_invariant}
+    got = octavo.linear(x, b, bias, **options)
+    assert torch.equal(got.cpu(), octavo.matmul(a, b, bias, **options).cpu())
+
+
 def _assert_exact_on_the_host(case, dtype, **options):
     assert torch.equal(case.run(dtype, **options).cpu(), case.expected().cpu().to(dtype))
 

@@ -16,6 +16,20 @@ def test_is_quantize_then_matmul(backend_device, shape, block, dtype):
     assert_same_bits(octavo.linear(x, weight, bias), want)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("fault", [0.0, torch.nan, torch.inf])
+def test_a_lone_row_of_any_magnitude(device, dtype, fault):
+    """An H100's matmul quantises it itself."""
+    least, most = (-140, 100) if dtype == torch.bfloat16 else (-26, 12)
+    for power in torch.linspace(least, most, 8):
+        x = (torch.randn(1, 1024) * 2**power).to(dtype).to(device)
+        x[0, 128:256] = 0
+        x[0, 700] = fault
+        weight = normals(136, 1024, (64, 128), device)
+        want = octavo.matmul(octavo.quantize(x), weight, out_dtype=torch.float32)
+        assert_same_bits(octavo.linear(x, weight, out_dtype=torch.float32), want)
+
+
 @pytest.mark.parametrize("k", [0, 1, 301])
 def test_ragged_and_strided(backend_device, k):
     x = embed(torch.randn(7, k, device=backend_device).half(), offset=1, gap=3)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -141,9 +141,10 @@ def test_constant_weights_still_wait_for_the_activations(m):
     assert_same_bits(replayed(lambda: chain(True)), want)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("m", [1, 300])
-def test_linear_reads_weights_that_were_just_quantised(m):
-    x = torch.randn(m, 4096, device="cuda")
+def test_linear_reads_weights_that_were_just_quantised(m, dtype):
+    x = torch.randn(m, 4096, dtype=dtype, device="cuda")
     weights = torch.randn(4, 4096, 4096, device="cuda")
 
     def layers(pause):
@@ -156,6 +157,13 @@ def test_linear_reads_weights_that_were_just_quantised(m):
         return torch.stack(results)
 
     assert_same_bits(replayed(lambda: layers(lambda: None)), layers(torch.cuda.synchronize))
+
+
+def test_layers_of_one_token_read_what_each_wrote():
+    x = torch.randn(1, 4096, dtype=torch.bfloat16, device="cuda")
+    weight = octavo.quantize(torch.randn(4096, 4096, device="cuda") / 64, (128, 128))
+    want = reduce(lambda y, _: octavo.matmul(octavo.quantize(y), weight), range(8), x)
+    assert_same_bits(replayed(lambda: reduce(octavo.linear, [weight] * 8, x)), want)
 
 
 def test_constant_weights_that_have_to_be_copied():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from octavo._bench.report import by_set
@@ -51,4 +52,5 @@ def plot(results: Sequence[Result], device_name: str, path: Path) -> None:
         else:
             panel.set(title=name, ylabel="Octavo's time / time")
         panel.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    figure.savefig(path, dpi=100)
+    with rc_context({"svg.fonttype": "none"}):  # Text as text is far smaller than as outlines.
+        figure.savefig(path)

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("octavo-bench"),
         metavar="FOLDER",
-        help="where to write results.json and results.png (default: %(default)s)",
+        help="where to write results.json and results.svg (default: %(default)s)",
     )
 
 
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     if importlib.util.find_spec("matplotlib"):
         from octavo._bench.plot import plot
 
-        plot(results, common.device_name(device), args.output / "results.png")
+        plot(results, common.device_name(device), args.output / "results.svg")
     else:
         output.print("For a plot, install matplotlib.")
     output.print(f"Results are in {args.output}")

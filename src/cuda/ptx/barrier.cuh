@@ -17,6 +17,10 @@ __device__ __forceinline__ void init(Barrier* barrier, int arrivals) {
 
 __device__ __forceinline__ void arrive(Barrier* barrier) { cuda::ptx::mbarrier_arrive(barrier); }
 
+__device__ __forceinline__ void arrive(Barrier* barrier, int arrivals) {
+  cuda::ptx::mbarrier_arrive(barrier, static_cast<std::uint32_t>(arrivals));
+}
+
 __device__ __forceinline__ void arrive_expecting(Barrier* barrier, int bytes) {
   cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                        cuda::ptx::space_shared, barrier,

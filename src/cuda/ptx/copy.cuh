@@ -66,8 +66,9 @@ __device__ __forceinline__ void load_box_for_pair(void* shared, const BoxAt& box
       : "memory");
 }
 
-/// Each thread that wrote shared memory calls this before TMA reads it.
-__device__ __forceinline__ void publish_to_tma() {
+/// Orders the plain accesses to shared memory that this thread has made or waited for, before
+/// those of TMA and wgmma.
+__device__ __forceinline__ void fence_async_proxy() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 

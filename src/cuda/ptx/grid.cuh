@@ -11,7 +11,8 @@ __device__ __forceinline__ void wait_for_prior_grid() {
 #endif
 }
 
-/// Lets the next kernel's blocks move in and run as far as their own wait.
+/// Lets the next kernel's blocks move in and run as far as their own wait. Call it only after
+/// `wait_for_prior_grid`: `linear` reads weights early because its quantiser has waited for them.
 __device__ __forceinline__ void admit_next_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

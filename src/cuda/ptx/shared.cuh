@@ -23,10 +23,14 @@ __device__ __forceinline__ void load_matrices(std::uint32_t (&words)[4], std::ui
                : "memory");
 }
 
-/// `__syncthreads` for those who name the same barrier, from 1 to 15.
-template <int kThreads>
-__device__ __forceinline__ void wait_for_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+/// `__syncthreads` for one of `kGroups` groups of `kThreads`. The barrier is named by a constant,
+/// or the block would reserve all 16, and fewer blocks would fit on an SM.
+template <int kThreads, int kGroups>
+__device__ __forceinline__ void wait_for_group(int group) {
+  asm volatile("{ .reg .pred p; setp.eq.s32 p, %0, %1; @p bar.sync %2, %3; }" ::"r"(group),
+               "n"(kGroups - 1), "n"(kGroups), "n"(kThreads)
+               : "memory");
+  if constexpr (kGroups > 1) wait_for_group<kThreads, kGroups - 1>(group);
 }
 
 /// The same place in the shared memory of the cluster's block `rank`.

@@ -15,7 +15,7 @@ struct LaunchShape {
   int cluster = 1;
   int shared_bytes = 0;
   /// Start while the preceding kernel ends (programmatic dependent launch). Every kernel calls
-  /// `ptx::wait_for_prior_grid` before it reads or writes an operand.
+  /// `ptx::wait_for_prior_grid` before it touches an operand, other than constant weights.
   bool overlaps = true;
 };
 

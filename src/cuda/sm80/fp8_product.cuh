@@ -77,6 +77,7 @@ class Fp8Product {
   using Tokens = Fp8Operand<2>;
 
   static_assert(T::kTurns * kMmaTokens <= kWarpSize, "Each token needs a lane.");
+  static_assert(T::kFragments % kAbreast == 0);
 
   using TokenScales = Pack<float, kSteps>;
   using Weights = Fp8Operand<4>[kDepths][kHalves];
@@ -161,12 +162,12 @@ class Fp8Product {
   }
 
   /// Where multiplying takes long, slices are left to drift apart, so that one's loads meet
-  /// another's arithmetic. Narrow tiles would lose more, as barriers limit the blocks on an SM.
+  /// another's arithmetic. Narrow tiles have too many slices to choose a barrier quickly.
   __device__ void wait_for_slice() const {
     if constexpr (T::kSliceWarps == 1) {
       __syncwarp();
     } else if constexpr (T::kTokens >= 64) {
-      ptx::wait_for_threads<T::kSliceWarps * kWarpSize>(1 + seat_.slice);
+      ptx::wait_for_group<T::kSliceWarps * kWarpSize, T::kMostSlices>(seat_.slice);
     } else {
       __syncthreads();
     }

@@ -29,6 +29,7 @@ struct Tiling {
   static constexpr plan::sm80::Kernel kKernel = plan::sm80::kKernels[kIndex];
   static constexpr int kTokens = kKernel.tokens;
   static constexpr int kSliceWarps = kKernel.slice_warps();
+  static constexpr int kMostSlices = kKernel.most_slices();
   static constexpr int kSumsPitch = kKernel.sums_pitch();
   static constexpr int kFragments = kTokens / kMmaTokens;
   static constexpr int kTurns = kKernel.turns();

@@ -1,6 +1,8 @@
 // The thread that brings codes into the pipeline, by TMA.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tile_source.cuh"
@@ -54,7 +56,7 @@ class CodeProducer {
 
  private:
   struct Sources {
-    TileSource<T::kTokens> tokens;
+    std::conditional_t<T::kQuantizes, NoSource, TileSource<T::kTokens>> tokens;
     TileSource<T::kChannels, T::kPacked> weights;
   };
 

@@ -87,6 +87,14 @@ void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
   }
 }
 
+void linear_sm90(const ConstMatrix& x, const MatmulProblem& problem, const plan::MatmulPlan& plan,
+                 const Context& context) {
+  const Launch launch(problem, problem.b.codes, sm90::kByteLines, plan, context);
+  launch(sm90::QuantizingParams{{launch.inputs, sm90::make_output(problem.out, problem.bias),
+                                 Scales::of(problem, plan::kBlockK), launch.split_k()},
+                                x});
+}
+
 void matmul_sm90(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context) {
   const ConstMatrix& packed = problem.b.packed;
   constexpr int kRows = sm90::kPackedLines.rows;

@@ -79,7 +79,7 @@ class PanelEpilogue {
             {pack_pair<Result>(values[0], values[1]), pack_pair<Result>(values[2], values[3]),
              pack_pair<Result>(values[4], values[5]), pack_pair<Result>(values[6], values[7])});
       }
-      ptx::publish_to_tma();
+      ptx::fence_async_proxy();
       __syncwarp();
       send_panel(tile, seat_.warp_row<T>(slab), tile.first_channel + first_col, staged);
     }

@@ -76,6 +76,11 @@ struct SplitKParams {
   plan::SplitKSchedule schedule;
 };
 
+/// `inputs.tokens` and `scales.tokens` are not used.
+struct QuantizingParams : SplitKParams {
+  ConstMatrix x;  ///< One row.
+};
+
 template <class Out, class Schedule>
 struct W4A8Params {
   Inputs inputs;
@@ -109,6 +114,8 @@ struct GroupedParams {
 void launch_kernel(int kernel, const PersistentParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream);
+void launch_kernel(int kernel, const QuantizingParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const W4A8PersistentParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/sm90/params.hpp"
 #include "cuda/sm90/tiling.cuh"
 
@@ -54,7 +55,11 @@ class Pipeline {
     return ptx::shared_pointer<ptx::Barrier>(end_barriers_);
   }
 
-  __device__ void wait_until_full() const { ptx::wait(full(), lap_); }
+  __device__ void wait_until_full() const {
+    ptx::wait(full(), lap_);
+    // Plain stores wrote the tokens. In their producer, this would also wait for its next loads.
+    if constexpr (T::kQuantizes) ptx::fence_async_proxy();
+  }
 
   /// Waits for the previous lap's release. On the first lap that parity counts as complete.
   __device__ void wait_until_empty() const { ptx::wait(empty(), lap_ ^ 1); }

@@ -3,6 +3,7 @@
 // every SM has something to read.
 #include "cuda/sm90/cluster_epilogue.cuh"
 #include "cuda/sm90/mainloop.cuh"
+#include "cuda/sm90/quantizing_producer.cuh"
 #include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/scale_producer.cuh"
 
@@ -19,8 +20,23 @@ __device__ __forceinline__ void prefetch_bias(const ConstMatrix& bias, const pla
 }
 
 template <class T>
+struct Quantizing : T {
+  static constexpr bool kQuantizes = true;
+  static constexpr int kMaxResident = 4;  // Its producer needs more registers.
+};
+
+template <class T, class Params>
+__device__ __forceinline__ auto second_producer(const Params& params, const Seat& seat) {
+  if constexpr (T::kQuantizes) {
+    return QuantizingProducer<T>(params, seat);
+  } else {
+    return ScaleProducer<T>(params.scales, params.inputs.ring, seat);
+  }
+}
+
+template <class T, class Params>
 __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
-    split_k_matmul(const __grid_constant__ SplitKParams params) {
+    split_k_matmul(const __grid_constant__ Params params) {
   const Seat seat;
   const plan::Tile tile = params.schedule.tile(static_cast<int>(blockIdx.x));
   const ClusterEpilogue<T> epilogue(params, tile, seat);
@@ -32,7 +48,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
   ptx::publish_barriers(params.schedule.split().value() > 1);
 
   take_role<T>(
-      params, seat, [&] { return ScaleProducer<T>(params.scales, params.inputs.ring, seat); },
+      params, seat, [&] { return second_producer<T>(params, seat); },
       [&] {
         prefetch_bias<T>(params.output.bias, tile);
         ptx::wait_for_prior_grid();
@@ -46,8 +62,15 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
 
 void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
-  with_tiling<plan::Format::fp8, plan::Family::split_k>(
-      kernel, [&]<class T>(T) { launch<split_k_matmul<T>>(params, shape, device, stream); });
+  with_tiling<plan::Format::fp8, plan::Family::split_k>(kernel, [&]<class T>(T) {
+    launch<split_k_matmul<T, SplitKParams>>(params, shape, device, stream);
+  });
+}
+
+void launch_kernel(int /*kernel*/, const QuantizingParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream) {
+  using T = Quantizing<Tiling<DenseRow<plan::kQuantizingKernel>>>;
+  launch<split_k_matmul<T, QuantizingParams>>(params, shape, device, stream);
 }
 
 }  // namespace octavo::gpu::sm90

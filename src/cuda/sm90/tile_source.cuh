@@ -62,4 +62,16 @@ class TileSource {
   std::uint64_t policy_;
 };
 
+/// Stands in for an operand that TMA does not bring.
+struct NoSource {
+  __device__ NoSource(const Operand& /*operand*/, auto... /*place*/) {}
+
+  __device__ bool multicast() const { return false; }
+  __device__ int bytes() const { return 0; }
+  __device__ void prefetch_map() const {}
+
+  template <bool kMulticast>
+  __device__ void load(auto... /*arguments*/) const {}
+};
+
 }  // namespace octavo::gpu::sm90

@@ -28,6 +28,7 @@ struct Tiling {
   static constexpr bool kPacked = kShape.is_w4a8();
   static constexpr bool kOverlaps = kShape.overlaps();
   static constexpr bool kUsesMmaSync = kShape.uses_mma_sync();
+  static constexpr bool kQuantizes = false;
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kChannels = kShape.channels;
   static constexpr int kCols = kShape.cols();

@@ -18,8 +18,8 @@ bool suits(const Kernel& kernel, const Request& request) {
          (kernel.k_per_scale == kBlockK) == blocks_hold(kBlockK, request.block_cols, request.k);
 }
 
-/// Every kernel has plans within the 99 KB of sm86 and sm89. An A100 has room for more slices, and
-/// no GPU takes more than it has, so that a test on an H100 sees an A100's plans.
+/// Every request has plans within the 99 KB of sm86 and sm89. An A100 has room for more, and no
+/// GPU is given more than an A100 has, so that a test on an H100 sees an A100's plans.
 int most_shared_bytes(const Request& request) {
   constexpr int kA100Bytes = 164 * 1024;
   return std::min(request.shared_bytes, kA100Bytes) - kReservedBytesPerBlock;
@@ -71,8 +71,7 @@ std::vector<Choice> all_choices(const Request& request) {
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     if (!suits(kKernels.at(kernel), request)) continue;
     const Kernel& shape = kKernels.at(kernel);
-    for (int split = 1; split <= std::min(most_split, shape.resident_warps() / shape.slice_warps());
-         ++split) {
+    for (int split = 1; split <= std::min(most_split, shape.most_slices()); ++split) {
       for (int in_flight = 1;
            in_flight <= std::min(shape.most_in_flight(), ceil_div(k_blocks, split)); ++in_flight) {
         const Choice choice{kernel, split, in_flight + shape.idle_stages()};

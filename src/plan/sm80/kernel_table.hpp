@@ -32,6 +32,7 @@ struct Kernel {
   /// The most fragments of tokens that one warp loads for its slice.
   constexpr int turns() const { return ceil_div(tokens / kMmaTokens, slice_warps()); }
   constexpr int resident_warps() const { return kSchedulers * warps_per_scheduler; }
+  constexpr int most_slices() const { return resident_warps() / slice_warps(); }
   constexpr int registers() const {
     return std::min(kRegistersPerLane / warps_per_scheduler / 8 * 8, 255);
   }

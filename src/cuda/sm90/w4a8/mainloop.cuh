@@ -1,5 +1,5 @@
-// The W4A8 mainloop. Weights are decoded into registers, as wgmma's 64-row operand, and int32 sums
-// run over the whole of K with no rescaling.
+// The W4A8 mainloop for 32 tokens or more. Weights are decoded into registers, as wgmma's 64-row
+// operand, and int32 sums run over the whole of K with no rescaling.
 #pragma once
 
 #include <cstdint>

@@ -28,12 +28,14 @@ class NarrowProduct {
 
   __device__ void multiply(Pipeline<T>& pipeline, int stages, IntSums<T>& totals) {
     const Pipeline<T> first = pipeline;
+    Pipeline<T> done = first;
 #pragma unroll 1
-    for (; stages > 0; --stages, pipeline.advance()) {
+    for (int stage = 0; stage < stages; ++stage, pipeline.advance()) {
+      // Only now have products waited for all its reads, which TMA could otherwise overtake.
+      if (stage > 0) done.release();
       pipeline.wait_until_full();
-      const Codes codes = read(pipeline);
-      pipeline.release();
-      add(codes);
+      add(read(pipeline));
+      done = pipeline;
     }
     trade(first, totals);
   }
@@ -105,7 +107,7 @@ class NarrowProduct {
       }
       pack_at(stage, pack_place_, i) = given;
     }
-    ptx::wait_for_threads<T::kConsumerWarps * kWarpSize>(1);
+    ptx::wait_for_group<T::kConsumerWarps * kWarpSize, 1>(0);
 #pragma unroll
     for (int i = 0; i < T::kFragments; ++i) {
       const Words received = pack_at(stage, pack_place_ ^ kWarpBytes, i);

@@ -39,7 +39,8 @@ class SlabEpilogue {
   __device__ int warpgroup() const { return seat_.warp / plan::kWarpsPerGroup; }
 
   __device__ void wait_for_warpgroup() const {
-    ptx::wait_for_threads<plan::kWarpgroupSize>(1 + warpgroup());
+    ptx::wait_for_group<plan::kWarpgroupSize, T::kConsumerWarps / plan::kWarpsPerGroup>(
+        warpgroup());
   }
 
   template <class Result>
@@ -60,7 +61,7 @@ class SlabEpilogue {
         ptx::store_matrices_transposed(own + token * kLineBytes,
                                        {pair(0), pair(1), pair(2), pair(3)});
       }
-      ptx::publish_to_tma();
+      ptx::fence_async_proxy();
       wait_for_warpgroup();
       if (member == 0 && ptx::elect_one()) {
         ptx::store_box(
