@@ -84,11 +84,11 @@ def test_bench_never_times_a_wrong_result(monkeypatch):
         return lambda: octavo.matmul(a, b) * 1.01
 
     case, cpu = DenseCase("custom", 4, 128, 128), torch.device("cpu")
-    right = contenders.matmuls([])
-    monkeypatch.setattr(contenders, "matmuls", lambda _: right | {"peer": wrong})
+    right = contenders.matmuls([], constant_weights=False)
+    monkeypatch.setattr(contenders, "matmuls", lambda *_: right | {"peer": wrong})
     result = measure(case, [], cpu, use_recorded=False)
     assert (result.live_us, list(result.failures)) == ({}, ["peer"])
-    monkeypatch.setattr(contenders, "matmuls", lambda _: {"octavo": wrong})
+    monkeypatch.setattr(contenders, "matmuls", lambda *_: {"octavo": wrong})
     with pytest.raises(RuntimeError, match="4x128x128: a row is off by"):
         measure(case, [], cpu, use_recorded=False)
 
