@@ -58,7 +58,7 @@ def linear(
 
     That means FP8 in blocks as wide as the weight's, or INT8 for a 4-bit weight.
     The result has the type of `x` unless `out_dtype` or `out` says otherwise. The other arguments
-    are those of `matmul`. It needs no `constant_weights`: it reads them early whenever that is safe.
+    are those of `matmul`. It needs no `constant_weights`: it reads them early when that is safe.
     """
     if not isinstance(x, Tensor):
         raise wrong_type("x", "a tensor", x)

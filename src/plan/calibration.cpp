@@ -38,14 +38,14 @@ const Calibration kH100Calibration = {
         {0.9365F, 4.722e-07F, 0.1679F, 0.4338F},  // split_k tile=16x64 scales=1x128
         {0.6445F, 1.169e-06F, 0.2442F, 0.4338F},  // split_k tile=16x64 scales=1x64
         {0.7714F, 4.266e-06F, 0.4377F, 0.4338F},  // split_k tile=16x64 scales=1x32
-        {4.079F, 1.887F, 0.5093F, 0.000F},        // persistent tile=256x128 w4a8
-        {2.899F, 1.508F, 0.4284F, 0.000F},        // persistent tile=192x128 w4a8
-        {3.138F, 1.199F, 0.3069F, 0.000F},        // persistent tile=128x128 w4a8
-        {0.7038F, 1.173F, 0.2048F, 0.9887F},      // split_k tile=8x128 w4a8
-        {0.7326F, 1.717F, 0.2219F, 1.137F},       // split_k tile=16x128 w4a8
-        {1.549F, 2.008F, 0.2981F, 0.3683F},       // split_k tile=32x128 w4a8
-        {0.5162F, 2.330F, 0.3742F, 0.3429F},      // split_k tile=64x128 w4a8
-        {3.148F, 2.022F, 0.3195F, 0.3362F},       // split_k tile=128x128 w4a8
+        {3.642F, 1.818F, 0.5149F, 0.000F},        // persistent tile=256x128 w4a8
+        {2.860F, 1.435F, 0.4316F, 0.000F},        // persistent tile=192x128 w4a8
+        {2.359F, 1.339F, 0.3128F, 0.000F},        // persistent tile=128x128 w4a8
+        {0.7528F, 1.130F, 0.1966F, 0.9004F},      // split_k tile=8x128 w4a8
+        {0.6932F, 2.133F, 0.2248F, 0.7958F},      // split_k tile=16x128 w4a8
+        {1.328F, 3.964F, 0.2390F, 0.6828F},       // split_k tile=32x128 w4a8
+        {1.028F, 1.551F, 0.2934F, 0.7318F},       // split_k tile=64x128 w4a8
+        {2.243F, 2.012F, 0.3344F, 0.2694F},       // split_k tile=128x128 w4a8
     }},
 };
 

@@ -182,12 +182,13 @@ bool can_quantize(const MatmulPlan& plan, const ConstMatrix& x, std::int64_t blo
          x.cols % 16 == 0 && has_aligned_rows(x, 16);
 }
 
-/// A cluster lies within one of the device's eight or so GPCs, each of which is left with a
-/// remainder. Pairs always fit, since SMs come in pairs.
+/// Pairs always fit, since SMs come in pairs. A larger cluster lies within one GPC, and an H100
+/// acts as if 120 of its 132 SMs were in GPCs of 16, each of which is left with a remainder.
 int reachable_sms(const Request& request, int split) {
-  constexpr int kGpcs = 8;
-  const int stranded = split > 2 && !request.capped ? kGpcs * (split - 1) / 2 : 0;
-  return std::max(request.sms - stranded, split);
+  constexpr int kGpcSms = 16;
+  if (split <= 2 || request.capped) return std::max(request.sms, split);
+  const int sms = request.sms * 120 / kH100.sm_count;
+  return split * std::max(sms / kGpcSms * (kGpcSms / split) + sms % kGpcSms / split, 1);
 }
 
 std::string describe(const KernelShape& shape) {

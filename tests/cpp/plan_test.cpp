@@ -184,6 +184,18 @@ TEST(Planner, LetsAMatmulQuantiseOnlyWhatItCan) {
   EXPECT_FALSE(can({nullptr, DType::bf16, 1, 4096}, 28672));
 }
 
+/// On an H100, these many blocks of an SM each ran in one wave, or took two.
+TEST(Planner, KnowsHowManyClustersFit) {
+  const Request request = Request::of(W4A8Problem::of_shape(1, 1, 128), kH100);
+  using Launches = std::initializer_list<std::pair<int, int>>;
+  for (const auto& [split, blocks] : Launches{{2, 132}, {3, 108}, {5, 100}, {7, 84}, {8, 96}}) {
+    EXPECT_GE(reachable_sms(request, split), blocks) << split;
+  }
+  for (const auto& [split, blocks] : Launches{{3, 120}, {4, 128}, {5, 120}, {6, 108}, {7, 126}}) {
+    EXPECT_LT(reachable_sms(request, split), blocks) << split;
+  }
+}
+
 TEST(Planner, HasACalibrationForEveryKernel) {
   for (const Calibration::Kernel& kernel : kH100Calibration.kernels) EXPECT_GT(kernel.stage, 0);
 }
