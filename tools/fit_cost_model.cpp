@@ -147,6 +147,7 @@ void print(const Calibration& calibration) {
   std::cout << std::showpoint << std::setprecision(4)
             << "// Printed by tools/fit_cost_model.cpp, from times on an H100 80GB HBM3.\n"
             << "#include \"plan/cost_model.hpp\"\n\nnamespace octavo::plan {\n\n"
+            << "// NOLINTBEGIN(modernize-use-std-numbers)\n"
             << "const Calibration kH100Calibration = {\n";
   for (const auto& [name, member] : kShared) {
     std::cout << "    ." << name << " = " << calibration.*member << "F,\n";
@@ -161,7 +162,8 @@ void print(const Calibration& calibration) {
     std::cout << "        {" << launch << "F, " << tile << "F, " << stage << "F, " << crowding
               << "F},  // " << describe(kKernels.at(index)) << '\n';
   }
-  std::cout << "    }},\n};\n\n}  // namespace octavo::plan\n";
+  std::cout
+      << "    }},\n};\n// NOLINTEND(modernize-use-std-numbers)\n\n}  // namespace octavo::plan\n";
 }
 
 }  // namespace

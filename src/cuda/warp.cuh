@@ -15,8 +15,8 @@ __device__ __forceinline__ std::uint32_t kept(std::uint32_t value) {
 
 template <class T>
 __device__ __forceinline__ const T* kept(const T* pointer) {
-  return gpu::bit_cast<const T*>(
-      __shfl_xor_sync(kAllLanes, gpu::bit_cast<std::uintptr_t>(pointer), 0));
+  const auto address = __shfl_xor_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(pointer), 0);
+  return reinterpret_cast<const T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
 /// The device's counterpart of `plan::OneLane`. The whole warp takes part in every call.

@@ -46,7 +46,7 @@ class Decoder {
     scale_ = __dp4a(static_cast<int>(scales), 1 << 8 * byte, 0);
     raised_zeros_ = __byte_perm(zeros ^ kRaise, 0, 0x1111 * byte);
 #else
-    scale_ = static_cast<std::uint32_t>(static_cast<std::int8_t>(scales >> 8 * byte));
+    scale_ = ((scales ^ kRaise) >> 8 * byte & 0xFF) - 128;
     raised_zeros_ = ((zeros ^ kRaise) >> 8 * byte & 0xFF) * 0x0101'0101;
 #endif
   }

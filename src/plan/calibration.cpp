@@ -3,6 +3,7 @@
 
 namespace octavo::plan {
 
+// NOLINTBEGIN(modernize-use-std-numbers)
 const Calibration kH100Calibration = {
     .memory_bytes = 3.127e+06F,
     .rereading = 0.3652F,
@@ -48,5 +49,6 @@ const Calibration kH100Calibration = {
         {2.243F, 2.012F, 0.3344F, 0.2694F},       // split_k tile=128x128 w4a8
     }},
 };
+// NOLINTEND(modernize-use-std-numbers)
 
 }  // namespace octavo::plan

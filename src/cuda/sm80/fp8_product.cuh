@@ -191,6 +191,14 @@ class Fp8Product {
     wait_for_slice();  // It is full.
   }
 
+  /// Returns this operand, which is in `next`, and reads the one that follows it in its place.
+  __device__ Tokens take(Tokens& next, std::uint32_t panel, int fragment, int depth) const {
+    const Tokens tokens = next;
+    fragment += (depth + 1) / kDepths * kAbreast;
+    if (fragment < T::kFragments) next = operand(panel, fragment, (depth + 1) % kDepths);
+    return tokens;
+  }
+
   __device__ void add_panel(const Codes& codes, std::uint32_t panel, Sums<T, float>& sums) const {
     Weights weights;
     Tokens next[kAbreast];  // Read one depth ahead.
@@ -210,9 +218,7 @@ class Fp8Product {
           }
 #pragma unroll
           for (int i = 0; i < kAbreast; ++i) {
-            const Tokens tokens = next[i];
-            const int fragment = first + i + (depth + 1) / kDepths * kAbreast;
-            if (fragment < T::kFragments) next[i] = operand(panel, fragment, (depth + 1) % kDepths);
+            const Tokens tokens = take(next[i], panel, first + i, depth);
             mma(partial[i][0], weights[depth][0], tokens);
             mma(partial[i][1], weights[depth][1], tokens);
           }

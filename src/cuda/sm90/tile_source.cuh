@@ -64,10 +64,13 @@ class TileSource {
 
 /// Stands in for an operand that TMA does not bring.
 struct NoSource {
-  __device__ NoSource(const Operand& /*operand*/, auto... /*place*/) {}
+  __device__ NoSource(const Operand& /*operand*/, int /*first_row*/, int /*matrix*/,
+                      bool /*read_once*/) {}
 
+  // NOLINTBEGIN(readability-convert-member-functions-to-static)
   __device__ bool multicast() const { return false; }
   __device__ int bytes() const { return 0; }
+  // NOLINTEND(readability-convert-member-functions-to-static)
   __device__ void prefetch_map() const {}
 
   template <bool kMulticast>
