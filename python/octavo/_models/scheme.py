@@ -41,9 +41,8 @@ def fp8_blocks(path: Path, config: dict[str, Any], prefix: str = "") -> list[Sto
     for key, value in config.items():
         if key == "quantization_config" and value is not None:
             blocks += _blocks_of(_Section(path, prefix + key, value))
-        elif isinstance(
-            value, dict
-        ):  # A part of the model, such as `text_config`, may have its own.
+        elif isinstance(value, dict):
+            # A part of the model, such as `text_config`, may have its own.
             blocks += fp8_blocks(path, value, f"{prefix}{key}.")
     return blocks
 

@@ -57,7 +57,7 @@ class Pipeline {
 
   __device__ void wait_until_full() const {
     ptx::wait(full(), lap_);
-    // Plain stores wrote the tokens. In their producer, this would also wait for its next loads.
+    // Plain stores wrote the tokens, and wgmma reads them through the other proxy.
     if constexpr (T::kQuantizes) ptx::fence_async_proxy();
   }
 
