@@ -22,14 +22,20 @@ __device__ __forceinline__ Quad load_quad(const ConstMatrix& row, int channel, f
   return quad;
 }
 
+template <class T>
+__device__ __forceinline__ Pack<T, 4> convert_quad(const Quad& quad) {
+  Pack<T, 4> results;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) results.values[i] = static_cast<T>(quad.values[i]);
+  return results;
+}
+
 /// Stores the channels that exist. `first` is the first one's place in the output.
 template <class T>
 __device__ __forceinline__ void store_quad(const Destination& output, T* first, int channel,
                                            const Quad& quad) {
   const int count = static_cast<int>(output.matrix.cols) - channel;
-  Pack<T, 4> results;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) results.values[i] = static_cast<T>(quad.values[i]);
+  const Pack<T, 4> results = convert_quad<T>(quad);
   if (output.aligned_quads && count >= 4) {
     *reinterpret_cast<Pack<T, 4>*>(first) = results;
     return;

@@ -24,6 +24,8 @@ struct Tile {
   // In grouped work, where these differ from tile to tile:
   int expert = 0;
   bool weights_read_once = false;
+
+  bool is_last = false;  ///< Of its block, in a `PersistentSchedule`.
 };
 
 /// A matmul cut into one kernel's tiles.
@@ -95,19 +97,10 @@ class PersistentSchedule {
     last_band_height_ = Divisor(std::max(1, band_height_.remainder(height)));
   }
 
-  OCTAVO_HOST_DEVICE Tile first_tile(int block) const { return tile(block >> paired(), block); }
+  OCTAVO_HOST_DEVICE int units() const { return units_; }
 
-  template <class Visit>
-  OCTAVO_HOST_DEVICE void for_each_tile(int block, int blocks, Visit visit) const {
-    for (int unit = block >> paired(); unit < units_; unit += blocks >> paired()) {
-      visit(tile(unit, block));
-    }
-  }
-
- private:
-  OCTAVO_HOST_DEVICE int paired() const { return token_pair_ | channel_pair_; }
-
-  OCTAVO_HOST_DEVICE Tile tile(int unit, int block) const {
+  /// `block` matters only in a pair.
+  OCTAVO_HOST_DEVICE Tile tile(int unit, int block = 0) const {
     const int band = band_units_.quotient(unit);
     const int place = band_units_.remainder(unit);
     const Divisor height = band < full_bands_ ? band_height_ : last_band_height_;
@@ -116,6 +109,20 @@ class PersistentSchedule {
     return grid_.at((down << token_pair_) + (block & token_pair_),
                     (across << channel_pair_) + (block & channel_pair_));
   }
+
+  OCTAVO_HOST_DEVICE Tile first_tile(int block) const { return tile(block >> paired(), block); }
+
+  template <class Visit>
+  OCTAVO_HOST_DEVICE void for_each_tile(int block, int blocks, Visit visit) const {
+    for (int unit = block >> paired(); unit < units_; unit += blocks >> paired()) {
+      Tile next = tile(unit, block);
+      next.is_last = unit + (blocks >> paired()) >= units_;
+      visit(next);
+    }
+  }
+
+ private:
+  OCTAVO_HOST_DEVICE int paired() const { return token_pair_ | channel_pair_; }
 
   TileGrid grid_;
   int token_pair_;  ///< 1 if a pair's tiles lie side by side along the tokens.

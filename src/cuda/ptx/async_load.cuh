@@ -1,6 +1,7 @@
 // A thread's own asynchronous copies from global to shared memory, on sm80 and later.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "cuda/ptx/shared.cuh"
@@ -13,6 +14,12 @@ __device__ __forceinline__ void load_word(std::uint32_t shared, const void* glob
 
 __device__ __forceinline__ void load_word(void* shared, const void* global) {
   load_word(shared_address(shared), global);
+}
+
+/// An addition that the compiler cannot turn into a register pair for each multiple of the stride.
+__device__ __forceinline__ const std::byte* step(const std::byte* address, std::int64_t stride) {
+  asm("add.s64 %0, %0, %1;" : "+l"(address) : "l"(stride));
+  return address;
 }
 
 inline constexpr int kChunkBytes = 16;

@@ -7,7 +7,6 @@
 
 #include <cstdint>
 
-#include "cuda/quad.cuh"
 #include "cuda/sm80/fp8_mma.cuh"
 #include "cuda/sm80/ring.cuh"
 #include "cuda/sm80/rows.cuh"
@@ -15,10 +14,8 @@
 namespace octavo::gpu::sm80 {
 
 template <class T>
-class Fp8Product {
+class Fp8Product : public Fp8Sums {
  public:
-  using Sum = float;
-
   __device__ Fp8Product(const Fp8Inputs& inputs, const plan::Tile& tile, const Seat& seat)
       : inputs_(inputs),
         tile_(tile),
@@ -52,16 +49,6 @@ class Fp8Product {
           fill_panel(codes, ring.panel());
           if (ring.has_block() && has_channels()) add_panel(codes, ring.panel(), sums);
         });
-  }
-
-  /// A function from a token's four sums, from this channel on, to its results.
-  __device__ auto finisher(const Destination& output, int channel) const {
-    return [biases = load_quad(output.bias, channel, -0.0F)](int /*token*/, Quad sums) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        sums.values[i] = fmaf(sums.values[i], kSumsFactor, biases.values[i]);
-      return sums;
-    };
   }
 
  private:
@@ -144,13 +131,16 @@ class Fp8Product {
       if (has_turn(turn)) token_reader_.read(codes.tokens[turn], stage.tokens, own_fragment(turn));
     }
     if (owns_token()) codes.token_scales = shared_at<TokenScales>(own_scales(stage.tokens));
-    weight_reader_.read(codes.weights, stage.weights);
+#pragma unroll
+    for (int depth = 0; depth < kDepths; ++depth) {
+      weight_reader_.read(codes.weights[depth], stage.weights, depth);
+    }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int i = 0; i < kChannelScales; ++i) {
         codes.channel_scales[step][i] =
-            shared_at<float>(channel_scale(stage.weights, step, 8 * i + seat_.row()));
+            shared_at<float>(channel_scale(stage.weights, step, 4 * seat_.row() + i));
       }
     }
     return codes;
@@ -248,7 +238,7 @@ class Fp8Product {
   const plan::Tile& tile_;
   const Seat& seat_;
   RowLoader<T::kTurns, T::kSliceWarps> tokens_;
-  RowLoader<kWarpChannels / 8> weights_;
+  WeightLoader weights_;
   TokenReader token_reader_;
   WeightReader weight_reader_;
   const float* token_scales_;

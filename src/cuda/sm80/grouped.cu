@@ -19,7 +19,7 @@ __global__ void __maxnreg__(T::kRegisters)
     plan::Tile piece = params.schedule.tile<WarpLanes>(cursor.place_of(unit), 0);
     for (int left = piece.tokens; left > 0; left -= T::kTokens) {
       piece.tokens = min(left, T::kTokens);
-      compute_tile<T, Fp8Product<T>>(params, piece);
+      compute_tile<T, Fp8Product<T>>(params, [&] { return piece; });
       piece.first_token += T::kTokens;
     }
   }

@@ -37,6 +37,7 @@ struct Tiling {
   static constexpr int kScaleSteps = kKernel.scale_steps();
   static constexpr int kChannelsPerScale = kKernel.channels_per_scale;
   static constexpr int kAbreast = kKernel.abreast;
+  static constexpr bool kRescales = kKernel.rescales;
   static constexpr bool kGrouped = kKernel.grouped;
   static constexpr int kMostInFlight = kKernel.most_in_flight();
   static constexpr int kIdleStages = kKernel.idle_stages();
@@ -81,7 +82,7 @@ struct Seat {
   int slice;
   int column;  ///< Which of its slice's warps this is.
 
-  /// Value `i` of a fragment is channel `row() + 8 * (i / 2)` and token `col() + i % 2`.
+  /// Value `i` of a fragment is row `row() + 8 * (i / 2)` and token `col() + i % 2`.
   __device__ int row() const { return lane / 4; }
   __device__ int col() const { return lane % 4 * 2; }
 

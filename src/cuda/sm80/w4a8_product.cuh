@@ -17,6 +17,7 @@ template <class T>
 class W4A8Product {
  public:
   using Sum = int;
+  static constexpr bool kHoldsQuads = false;  ///< The packed order fixes a thread's channels.
 
   __device__ W4A8Product(const W4A8Problem& problem, const plan::Tile& tile, const Seat& seat)
       : problem_(problem),

@@ -9,11 +9,18 @@
 namespace octavo::plan::sm80 {
 namespace {
 
-/// All the plans of a problem take the same steps along K, so they give the same bits unless K is
-/// split.
+/// mma.sync rounds its running sum towards zero, by up to 2^-24 of it for each value of K.
+bool may_rescale(const Request& request) {
+  constexpr int kLongestK = 32'768;
+  return !request.batch_invariant && request.k > kBlockK && request.k <= kLongestK;
+}
+
+/// All the plans of a problem take the same steps along K, so they give the same bits unless they
+/// split K or rescale.
 bool suits(const Kernel& kernel, const Request& request) {
   if (kernel.format != request.format || kernel.grouped != (request.experts > 0)) return false;
   if (kernel.is_w4a8()) return true;
+  if (kernel.rescales && !may_rescale(request)) return false;
   return blocks_hold(kernel.channels_per_scale, request.block_rows, request.n) &&
          (kernel.k_per_scale == kBlockK) == blocks_hold(kBlockK, request.block_cols, request.k);
 }
@@ -25,6 +32,32 @@ int most_shared_bytes(const Request& request) {
   return std::min(request.shared_bytes, kA100Bytes) - kReservedBytesPerBlock;
 }
 
+/// What one matrix of weights meets.
+struct Load {
+  double token_tiles;
+  double tokens;  ///< That are multiplied, in each tile.
+  double weight_reads;
+};
+
+/// Experts' loads vary about `m`. The tiles of a tall one follow each other, so each reads the
+/// weights from memory again, and a grouped tile multiplies only the tokens that it has.
+Load load_of(const Request& request, const Kernel& kernel) {
+  const double m = request.m;
+  const double most = kernel.tokens;
+  if (!kernel.grouped) return {std::ceil(m / most), most, 1};
+  const double tiles = std::max(1.0, 0.6 + m / most);
+  return {tiles, std::min(most, m / tiles + kMmaTokens), tiles};
+}
+
+/// A scheduler's time for one warp's share of a tile.
+double warp_microseconds(const Kernel& kernel, double tokens, int rounds) {
+  const double fixed = 0.42 + 0.0077 * tokens;
+  if (kernel.is_w4a8()) return fixed + rounds * (0.138 + 0.0033 * tokens);
+  const double token = kernel.channels_per_scale == 1 ? 0.0088 : 0.0080;
+  const double round = 0.206 + token * tokens + 0.016 * kernel.turns();
+  return fixed + (kernel.rescales ? 1.2 + 0.89 * rounds * round : rounds * round);
+}
+
 /// Fitted to an H100. The other GPUs' SMs are built alike, and only the ranking matters.
 double predict_microseconds(const Request& request, const Choice& choice) {
   constexpr double kBytesPerSm = 20'400;  // From memory, each microsecond.
@@ -34,25 +67,21 @@ double predict_microseconds(const Request& request, const Choice& choice) {
   const Kernel& kernel = choice.shape();
   const TileGrid grid = grid_of(choice, request.m, request.n, request.k);
   const int experts = std::max(request.experts, 1);
-  const double tiles = 1.0 * grid.token_tiles * grid.channel_tiles * experts;
+  const Load load = load_of(request, kernel);
+  const double tiles = load.token_tiles * grid.channel_tiles * experts;
   const double blocks = std::ceil(tiles / request.sms);  // On the busiest SM.
   const double resident = std::min<double>(blocks, resident_blocks(request, choice));
-  const double waves = std::ceil(blocks / resident);
+  const double waves = kernel.grouped ? blocks / resident : std::ceil(blocks / resident);
   const int rounds = ceil_div(grid.k_blocks, choice.split);
   const int in_flight = choice.layout().in_flight;
 
-  // A scheduler's time for one warp. In each wave it also idles for a share of that.
-  constexpr double kIdleShare = 0.59;
-  const double fp8_token = kernel.channels_per_scale == 1 ? 0.0088 : 0.0080;
-  const double round = kernel.is_w4a8()
-                           ? 0.138 + 0.0033 * kernel.tokens
-                           : 0.206 + fp8_token * kernel.tokens + 0.016 * kernel.turns();
-  const double warp = rounds * round + 0.42 + 0.0077 * kernel.tokens;
+  constexpr double kIdleShare = 0.59;  // Of one warp's time, in each wave.
+  const double warp = warp_microseconds(kernel, load.tokens, rounds);
   const double computing =
       warp * (std::ceil(blocks * choice.warps() / kSchedulers) + kIdleShare * waves);
   const double waiting = waves * rounds * kTripToMemory / in_flight;
-  const double weight_bytes =
-      1.0 * experts * request.n * grid.k_blocks * kernel.weight_code_bytes() / kWarpChannels;
+  const double weight_bytes = load.weight_reads * experts * request.n * grid.k_blocks *
+                              kernel.weight_code_bytes() / kWarpChannels;
   const double reading = weight_bytes / request.sms / kBytesPerSm;
   const double bytes_in_flight = resident * in_flight * choice.warps() * kernel.weight_code_bytes();
   // The three overlap, but not perfectly where two come close.
@@ -108,6 +137,7 @@ std::string describe(const Choice& choice, int blocks) {
   } else {
     text << " scales=" << kernel.channels_per_scale << 'x' << kernel.k_per_scale;
   }
+  if (kernel.rescales) text << " rescaling";
   text << " split=" << choice.split << " stages=" << choice.stages << " blocks=" << blocks
        << " shared=" << choice.shared_bytes() << " workspace=0";
   return text.str();

@@ -27,6 +27,7 @@ struct Kernel {
   int k_per_scale = kBlockK;
   bool grouped = false;
   int channels_per_scale = 1;  ///< Neighbouring channels that must share a scale.
+  bool rescales = false;       ///< On sm80 and sm86, it first tries to do without partial sums.
 
   constexpr int slice_warps() const { return channels / kWarpChannels; }
   /// The most fragments of tokens that one warp loads for its slice.
@@ -40,7 +41,8 @@ struct Kernel {
   constexpr int scale_steps() const { return kBlockK / k_per_scale; }
 
   /// A wide FP8 tile's round outlasts a trip to memory, and a ring of one stage takes no upkeep.
-  constexpr int most_in_flight() const { return !is_w4a8() && tokens >= 64 ? 1 : 4; }
+  /// A grouped tile is seldom full.
+  constexpr int most_in_flight() const { return !is_w4a8() && !grouped && tokens >= 64 ? 1 : 4; }
 
   /// FP8 tokens are widened once for a whole slice, into its panel. The stage is then free at once.
   /// W4A8 tokens are read where they land, so their stage is not being filled meanwhile.
@@ -57,6 +59,11 @@ struct Kernel {
   constexpr int weight_code_bytes() const { return kWarpChannels * kBlockK / (is_w4a8() ? 2 : 1); }
   constexpr int weight_bytes() const { return weight_code_bytes() + scale_steps() * kBankBytes; }
 
+  /// To rescale takes two panels, one stage of tokens and two of weights.
+  constexpr int rescaling_bytes() const {
+    return rescales ? 2 * panel_bytes() + token_code_bytes() + 2 * channels * kBlockK : 0;
+  }
+
   /// In words. The padding puts a fragment's four pairs of tokens in different banks.
   constexpr int sums_pitch() const { return channels + 4; }
 };
@@ -71,6 +78,12 @@ constexpr Kernel coarse_tile(int tokens, int channels, int warps, int abreast) {
   return {Format::fp8, tokens, channels, warps, abreast, kBlockK, false, kWarpChannels};
 }
 
+constexpr Kernel rescaling_tile(int tokens, int channels) {
+  Kernel kernel = coarse_tile(tokens, channels, 2, 2);
+  kernel.rescales = true;
+  return kernel;
+}
+
 constexpr Kernel grouped_tile(int tokens, int channels, int warps, int k_per_scale = kBlockK) {
   return {Format::fp8, tokens, channels, warps, 2, k_per_scale, true};
 }
@@ -80,14 +93,14 @@ constexpr Kernel w4a8_tile(int tokens, int channels, int warps) {
 }
 
 inline constexpr std::array kKernels = {
-    fp8_tile(8, 32, 4, 1),        fp8_tile(8, 64, 4, 1),       fp8_tile(16, 32, 4, 2),
-    fp8_tile(16, 64, 4, 2),       fp8_tile(32, 32, 2, 4),      fp8_tile(32, 64, 3, 2),
-    fp8_tile(64, 64, 2, 8),       fp8_tile(128, 128, 2, 2),    coarse_tile(64, 64, 2, 8),
-    coarse_tile(64, 128, 2, 8),   coarse_tile(64, 192, 3, 1),  coarse_tile(96, 128, 2, 4),
-    coarse_tile(128, 128, 2, 2),  coarse_tile(128, 256, 2, 2), fp8_tile(16, 64, 3, 2, 32),
-    fp8_tile(64, 128, 2, 2, 32),  grouped_tile(16, 64, 3),     grouped_tile(64, 128, 2),
-    grouped_tile(32, 128, 2, 32), w4a8_tile(8, 32, 4),         w4a8_tile(8, 128, 4),
-    w4a8_tile(16, 32, 4),         w4a8_tile(16, 128, 4),       w4a8_tile(32, 32, 4),
+    fp8_tile(8, 32, 4, 1),        fp8_tile(8, 64, 4, 1),      fp8_tile(16, 32, 4, 2),
+    fp8_tile(16, 64, 4, 2),       fp8_tile(32, 32, 2, 4),     fp8_tile(32, 64, 3, 2),
+    fp8_tile(64, 64, 2, 8),       fp8_tile(128, 128, 2, 2),   coarse_tile(64, 64, 2, 8),
+    coarse_tile(64, 128, 2, 8),   coarse_tile(64, 192, 3, 1), coarse_tile(96, 128, 2, 4),
+    coarse_tile(128, 128, 2, 2),  rescaling_tile(128, 256),   fp8_tile(16, 64, 3, 2, 32),
+    fp8_tile(64, 128, 2, 2, 32),  grouped_tile(16, 64, 3),    grouped_tile(64, 128, 2),
+    grouped_tile(32, 128, 2, 32), w4a8_tile(8, 32, 4),        w4a8_tile(8, 128, 4),
+    w4a8_tile(16, 32, 4),         w4a8_tile(16, 128, 4),      w4a8_tile(32, 32, 4),
     w4a8_tile(64, 64, 3),         w4a8_tile(128, 128, 2),
 };
 
@@ -129,8 +142,8 @@ struct Choice {
   /// At the end, the slices' sums take the place of all else.
   int shared_bytes() const {
     const Layout parts = layout();
-    return std::max(parts.ring_offset + parts.ring_bytes,
-                    4 * split * shape().tokens * shape().sums_pitch());
+    return std::max({parts.ring_offset + parts.ring_bytes, shape().rescaling_bytes(),
+                     4 * split * shape().tokens * shape().sums_pitch()});
   }
 };
 
