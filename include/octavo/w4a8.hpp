@@ -19,7 +19,7 @@ struct Int4Weight {
   ConstMatrix packed;  ///< int8 `[N, K / 2]`, contiguous from a multiple of 16 bytes.
   ConstMatrix scales;  ///< `[1, N]`, in bf16, fp16 or fp32.
   ConstMatrix
-      group_scales{};  ///< int8 `[K / 128, N]`, each row contiguous from a multiple of 4 bytes.
+      group_scales{};  ///< int8 `[K / 128, N]`, each row contiguous from a multiple of 16 bytes.
   ConstMatrix group_zeros{};  ///< Likewise: minus the zero point times the group's scale.
   ConstMatrix zeros{};        ///< Like `scales`: the zero point times the channel's scale.
   std::int64_t rows = packed.rows;

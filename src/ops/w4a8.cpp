@@ -11,12 +11,13 @@ namespace {
 
 bool is_given(const ConstMatrix& matrix) { return matrix.data != nullptr || !is_empty(matrix); }
 
-void check_bytes(const Name& name, const ConstMatrix& matrix, std::int64_t rows, std::int64_t cols,
-                 int alignment) {
+void check_bytes(const Name& name, const ConstMatrix& matrix, std::int64_t rows,
+                 std::int64_t cols) {
+  constexpr int kAlignment = 16;
   check_typed(name, matrix, DType::int8);
   check_shape(name, matrix, rows, cols);
-  if (!is_empty(matrix) && !has_aligned_rows(matrix, alignment)) {
-    refuse(name, "expected contiguous rows that start on multiples of ", alignment,
+  if (!is_empty(matrix) && !has_aligned_rows(matrix, kAlignment)) {
+    refuse(name, "expected contiguous rows that start on multiples of ", kAlignment,
            " bytes, got strides [", matrix.row_stride, ", ", matrix.col_stride, "] from ",
            matrix.data);
   }
@@ -31,7 +32,7 @@ void check_weight(std::string_view name, const Int4Weight& weight) {
   }
   const std::int64_t n = round_up(weight.rows, w4a8::kPackSide);
   const std::int64_t k = round_up(weight.cols, w4a8::kGroupCols);
-  check_bytes({name, "packed"}, weight.packed, n, k / 2, 16);
+  check_bytes({name, "packed"}, weight.packed, n, k / 2);
   if (!is_empty(weight.packed) && weight.packed.row_stride != k / 2) {
     refuse({name, "packed"}, "expected a row stride of ", k / 2, ", got ",
            weight.packed.row_stride);
@@ -40,8 +41,8 @@ void check_weight(std::string_view name, const Int4Weight& weight) {
   check_shape({name, "scales"}, weight.scales, 1, n);
   if (!is_given(weight.zeros)) {
     if (is_empty(weight.packed)) return;
-    check_bytes({name, "group_scales"}, weight.group_scales, k / w4a8::kGroupCols, n, 4);
-    check_bytes({name, "group_zeros"}, weight.group_zeros, k / w4a8::kGroupCols, n, 4);
+    check_bytes({name, "group_scales"}, weight.group_scales, k / w4a8::kGroupCols, n);
+    check_bytes({name, "group_zeros"}, weight.group_zeros, k / w4a8::kGroupCols, n);
     return;
   }
   if (is_given(weight.group_scales) || is_given(weight.group_zeros)) {

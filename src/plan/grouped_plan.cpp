@@ -69,6 +69,7 @@ GroupedPlan plan_grouped(const GroupedProblem& problem, const Target& target) {
   while (!reads_scales(plan.shape(), request)) ++plan.kernel;
   plan.sharers = pairs_pay(request, plan.shape()) ? 2 : 1;
   plan.blocks = request.sms - request.sms % plan.sharers;
+  plan.k_blocks = ceil_div(request.k, kBlockK);
   plan.stages = deepest_ring(plan);
   plan.max_split = max_split(request);
   return plan;

@@ -24,9 +24,12 @@ struct GroupedPlan : Route {
   int sharers = 1;
   int stages = 0;
   int max_split = 1;
+  int k_blocks = 0;  ///< Of all of K. A block that takes a part takes no other, and no more slots.
 
   const KernelShape& shape() const { return kGroupedKernels.at(kernel); }
-  SharedLayout layout() const { return shared_layout(shape(), stages, 1, kTileQueueBytes); }
+  SharedLayout layout() const {
+    return shared_layout(shape(), k_blocks, stages, 1, kTileQueueBytes);
+  }
 
   /// The workspace holds the counter that deals out tiles, then one for each consumer warp's split
   /// sums, then those sums.

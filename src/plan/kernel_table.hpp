@@ -40,6 +40,9 @@ struct KernelShape {
   constexpr bool is_w4a8() const { return format == Format::w4a8; }
   constexpr bool splits() const { return family == Family::split_k; }
 
+  /// Arithmetic limits such an FP8 tile, and not its loads.
+  constexpr bool is_large() const { return !swapped() && tokens * channels > 128 * 128; }
+
   /// Whether channels, and not tokens, take wgmma's rows: the side that is 64 high, and the only
   /// one that can come from registers.
   constexpr bool swapped() const { return splits() || is_w4a8(); }
@@ -79,14 +82,15 @@ struct KernelShape {
     return round_up((slabs() + partials) * cols() / 2 + column_scales + 40, 8);
   }
 
-  /// Where an even share of the registers is too little for a consumer, the two producer warps are
+  /// Where an even share of the registers is too little for a consumer, the other warps are
   /// padded to a warpgroup, which gives most of its own away.
   constexpr bool trades_registers() const {
     return registers() * (consumers() + 1) > kRegistersPerLane;
   }
 
   constexpr int threads() const {
-    return consumers() * kWarpgroupSize + (trades_registers() ? kWarpgroupSize : 2 * kWarpSize);
+    const int others = swapped() ? 2 : 3;  // The producers, and a courier.
+    return (consumer_warps() + (trades_registers() ? kWarpsPerGroup : others)) * kWarpSize;
   }
 
   /// Blocks that an SM's registers hold at once.

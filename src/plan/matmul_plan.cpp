@@ -32,20 +32,21 @@ bool suits(const KernelShape& shape, const Request& request) {
 }
 
 /// The deepest ring with which `resident` blocks fit on an SM.
-int deepest_ring(const KernelShape& shape, int split, int resident, int most) {
+int deepest_ring(Choice choice, int resident, int most = kMaxStages) {
   const int budget = kSharedBytesPerSm / resident - kReservedBytesPerBlock;
-  int stages = std::min({most, kMaxStages, budget / stage_bytes(shape)});
-  while (stages > 0 && shared_layout(shape, stages, split).bytes > budget) --stages;
-  return stages;
+  choice.stages = std::min({most, kMaxStages, budget / stage_bytes(choice.shape())});
+  while (choice.stages > 0 && choice.layout().bytes > budget) --choice.stages;
+  return choice.stages;
 }
 
-/// With short K the epilogue comes often, and room to stage all of it is worth a stage.
-int persistent_stages(const KernelShape& shape, const TileGrid& grid) {
-  constexpr int kLongK = 32;
-  const int stages = deepest_ring(shape, 1, 1, kMaxStages);
-  const bool frees_panels =
-      shared_layout(shape, stages - 1, 1).panels > shared_layout(shape, stages, 1).panels;
-  return grid.k_blocks < kLongK && frees_panels ? stages - 1 : stages;
+/// Where a block has several tiles, room for the courier to hold one's results is worth a stage.
+int persistent_stages(Choice choice, bool several_each) {
+  constexpr int kShallowest = 3;
+  choice.stages = deepest_ring(choice, 1);
+  while (several_each && choice.stages > kShallowest &&
+         choice.layout().panels < panels_per_tile(choice.shape()))
+    --choice.stages;
+  return choice.stages;
 }
 
 /// Whether to leave no room for a second block. Given room, an SM that is idle when the kernel
@@ -67,25 +68,26 @@ int useful_stages(const KernelShape& shape, int streams, int steps) {
 
 /// As a rule this leaves room for all of an SM's blocks at once, and for one of the next kernel's
 /// beside a lone one.
-int split_k_stages(const Request& request, const KernelShape& shape, const TileGrid& grid,
-                   int split) {
+int split_k_stages(const Request& request, const Choice& choice, const TileGrid& grid) {
   constexpr int kShallowest = 3;
+  const KernelShape& shape = choice.shape();
+  const int split = choice.split;
   const int steps = ceil_div(grid.k_blocks, split);
   const int blocks = grid.token_tiles * grid.channel_tiles * split;
   if (blocks <= reachable_sms(request, split) && wants_own_sm(shape, steps)) {
-    return deepest_ring(shape, split, 2, kMaxStages) + 1;
+    return deepest_ring(choice, 2) + 1;
   }
   const int resident = std::min(std::max(2, ceil_div(blocks, request.sms)), shape.max_resident());
   const int useful = useful_stages(shape, grid.channel_tiles * split, steps);
   // Two at least: the mainloop waits for one stage before it releases the last.
-  return std::max(deepest_ring(shape, split, resident, useful), std::clamp(steps, 2, kShallowest));
+  return std::max(deepest_ring(choice, resident, useful), std::clamp(steps, 2, kShallowest));
 }
 
 template <class Visit>
 void for_each_persistent(const Request& request, int kernel, const TileGrid& grid, Visit visit) {
-  const int stages = persistent_stages(kKernels.at(kernel), grid);
   for (const Multicast multicast : {Multicast::none, Multicast::tokens, Multicast::weights}) {
-    const Choice choice{.kernel = kernel, .multicast = multicast, .stages = stages};
+    Choice choice{.kernel = kernel, .multicast = multicast, .k_blocks = grid.k_blocks};
+    choice.stages = persistent_stages(choice, grid.paired_tiles(multicast) > request.sms);
     const bool lone_tile = (multicast == Multicast::weights && grid.token_tiles == 1) ||
                            (multicast == Multicast::tokens && grid.channel_tiles == 1);
     if (lone_tile || request.sms < choice.cluster()) continue;
@@ -103,8 +105,9 @@ void for_each_split_k(const Request& request, int kernel, const TileGrid& grid, 
   for (int split = 1; split <= most; ++split) {
     const int blocks = tiles * split;
     if (request.capped && blocks > request.sms) break;
-    const int stages = split_k_stages(request, kKernels.at(kernel), grid, split);
-    visit(Choice{.kernel = kernel, .split = split, .stages = stages}, blocks);
+    Choice choice{.kernel = kernel, .split = split, .k_blocks = grid.k_blocks};
+    choice.stages = split_k_stages(request, choice, grid);
+    visit(choice, blocks);
     if (blocks > kMostSplitBlocksPerSm * request.sms - tiles) break;
   }
 }
@@ -126,17 +129,39 @@ void for_each_sm90_plan(const Request& request, Visit visit) {
   }
 }
 
+/// Multicast costs a large tile no time, and saves power. That raises the clock only after it has
+/// settled, so the short runs that the model is fitted to do not show it.
+MatmulPlan paired_if_free(const Request& request, const MatmulPlan& plan, float microseconds) {
+  constexpr float kLongMicroseconds = 50;
+  const Choice& choice = plan.choice;
+  const KernelShape& shape = choice.shape();
+  if (choice.cluster() > 1 || !shape.is_large() || microseconds < kLongMicroseconds) return plan;
+  const TileGrid grid = TileGrid::of(shape, request.m, request.n, request.k);
+  const auto waves = [&](Multicast multicast, int blocks) {
+    return ceil_div(grid.paired_tiles(multicast), blocks);
+  };
+  MatmulPlan best = plan;
+  for_each_persistent(request, choice.kernel, grid, [&](const Choice& paired, int blocks) {
+    const bool is_free = waves(paired.multicast, blocks) == waves(Multicast::none, plan.blocks);
+    if (is_free && best.choice.cluster() == 1) best = {Route::of(request, blocks), paired};
+  });
+  return best;
+}
+
 MatmulPlan cheapest_sm90_plan(const Request& request) {
+  constexpr float kLaunchSaved = 0.8F;  // Microseconds.
   MatmulPlan best;
   float least = std::numeric_limits<float>::infinity();
   for_each_sm90_plan(request, [&](const MatmulPlan& plan) {
-    const float cost = predict_microseconds(request, plan);
+    // A lone token mostly comes from `linear`, which this kernel saves another.
+    const bool may_quantize = request.m == 1 && plan.choice.kernel == kQuantizingKernel;
+    const float cost = predict_microseconds(request, plan) - (may_quantize ? kLaunchSaved : 0);
     if (cost < least) {
       least = cost;
       best = plan;
     }
   });
-  return best;
+  return paired_if_free(request, best, least);
 }
 
 MatmulPlan sm80_plan(const Request& request, const sm80::Choice& choice) {

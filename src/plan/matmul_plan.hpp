@@ -22,10 +22,11 @@ struct Choice {
   int split = 1;
   Multicast multicast = Multicast::none;
   int stages = 0;
+  int k_blocks = 0;  ///< Not a choice, but the layout depends on it.
 
   const KernelShape& shape() const { return kKernels.at(kernel); }
   int cluster() const { return multicast == Multicast::none ? split : 2; }
-  SharedLayout layout() const { return shared_layout(shape(), stages, split); }
+  SharedLayout layout() const { return shared_layout(shape(), k_blocks, stages, split); }
 };
 
 struct MatmulPlan : Route {

@@ -13,10 +13,6 @@ inline constexpr int kSharedBytesPerSm = kH100.shared_bytes;
 inline constexpr int kReservedBytesPerBlock = 1024;
 inline constexpr int kMaxSharedBytes = kSharedBytesPerSm - kReservedBytesPerBlock;
 
-/// Scales are fetched for this many steps along K at once. A row-major matrix keeps them side by
-/// side, so a fetch reads whole 32-byte sectors.
-inline constexpr int kScaleStepsPerFetch = 8;
-
 /// A fragment is a warp's 16 x 8 piece of the sums: four floats a lane.
 inline constexpr int kFragmentCols = 8;
 inline constexpr int kFragmentBytes = kWarpRows * kFragmentCols * 4;
@@ -32,11 +28,46 @@ constexpr int stage_bytes(const KernelShape& shape) {
   return (shape.tokens + (shape.is_w4a8() ? shape.channels / 2 : shape.channels)) * kBlockK;
 }
 
-/// A slot holds one step's token scales, then its channel scales, padded for 16-byte loads. For
-/// W4A8 it holds a byte of scale for each channel, then a byte of zero.
-constexpr int scale_slot_floats(const KernelShape& shape) {
-  if (shape.is_w4a8()) return 2 * shape.channels / 4;
-  return shape.tokens + round_up(shape.channels / shape.channels_per_scale, 4);
+/// One step's, padded for 16-byte loads.
+constexpr int channel_scale_count(const KernelShape& shape) {
+  return round_up(shape.channels / shape.channels_per_scale, 4);
+}
+
+/// Scales are fetched into *slots* of this many steps along K. A row-major matrix keeps a token's
+/// side by side, and each row costs L2 a request. So slots are a sector wide where requests are the
+/// limit, and otherwise as narrow as TMA allows.
+constexpr int steps_per_slot(const KernelShape& shape) {
+  if (shape.is_w4a8()) return 1;
+  const bool is_fine = shape.channels_per_scale == 1 && !shape.splits();  // And short of room.
+  return shape.is_large() || is_fine ? 4 : 8;
+}
+
+constexpr int stages_per_slot(const KernelShape& shape) {
+  return steps_per_slot(shape) * shape.k_per_scale / kBlockK;
+}
+
+/// A slot holds token scales, then channel scales, padded for TMA's swizzle. For W4A8 it holds a
+/// byte of scale for each channel, then a byte of zero.
+constexpr int slot_bytes(const KernelShape& shape) {
+  if (shape.is_w4a8()) return 2 * shape.channels;
+  const int bytes = (shape.tokens + channel_scale_count(shape)) * steps_per_slot(shape) * 4;
+  return shape.splits() ? bytes : round_up(bytes, 32 * steps_per_slot(shape));
+}
+
+/// The most slots that a run of stages refers to. Each tile starts a slot, so its last may be
+/// short.
+///
+/// A release does not order the consumers' reads before TMA's writes. So where TMA fills slots,
+/// they cover one stage more than the ring, by whose release the scales before it have been used.
+constexpr int slot_count(const KernelShape& shape, int stages, int k_blocks) {
+  const int span = stages_per_slot(shape);
+  if (shape.swapped()) return 1 + ceil_div(stages - 1, span);
+  if (k_blocks == 0) return 0;
+  const int per_tile = ceil_div(k_blocks, span);
+  const int last = k_blocks - (per_tile - 1) * span;
+  const int rest = stages % k_blocks;
+  const int in_rest = rest == 0 ? 0 : 1 + ceil_div(std::max(rest - last, 0), span);
+  return 1 + stages / k_blocks * per_tile + in_rest;
 }
 
 /// A warp's results leave in 16-bit panels of this width: a TMA swizzle span where one divides the
@@ -44,6 +75,11 @@ constexpr int scale_slot_floats(const KernelShape& shape) {
 constexpr int panel_cols(const KernelShape& shape) {
   if (shape.cols() % 64 == 0) return 64;
   return shape.cols() % 32 == 0 ? 32 : shape.cols();
+}
+
+/// What a warp needs to hold all its results.
+constexpr int panels_per_tile(const KernelShape& shape) {
+  return shape.is_w4a8() ? 1 : shape.slabs() * shape.cols() / panel_cols(shape);
 }
 
 constexpr bool swizzles_panels(const KernelShape& shape) { return shape.cols() % 32 == 0; }
@@ -63,25 +99,23 @@ constexpr int fragment_count(const KernelShape& shape) {
 /// The stages come first: they and the panels after them need 1024-byte alignment to swizzle.
 struct SharedLayout {
   int stages = 0;
-  int scale_slots = 0;
   int panels = 0;           ///< Output panels for each consumer warp (not FP8 split-K).
   int epilogue_offset = 0;  ///< The panels, then the split-K inbox.
   int scales_offset = 0;
   int barriers_offset = 0;  ///< Full and empty for each stage, then the inbox's, and padding.
+  int handover_offset = 0;  ///< Two barriers for each warpgroup that has a courier.
   int queue_offset = 0;     ///< A grouped kernel's tiles, and what goes with them.
   int bytes = 0;
 };
 
 /// The result may exceed `kMaxSharedBytes`, which means that so many stages do not fit.
-constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int split,
+constexpr SharedLayout shared_layout(const KernelShape& shape, int k_blocks, int stages, int split,
                                      int queue_bytes = 0) {
   SharedLayout layout{.stages = stages};
-  // An FP8 fetch starts once the stage before its first is free, so it has room beyond the stages.
-  const int steps_per_stage = kBlockK / shape.k_per_scale;
-  layout.scale_slots = stages * steps_per_stage + (shape.is_w4a8() ? 0 : kScaleStepsPerFetch);
   layout.epilogue_offset = stages * stage_bytes(shape);
-  const int scale_bytes = layout.scale_slots * scale_slot_floats(shape) * 4;
-  const int barrier_bytes = (2 * stages + 2) * 8;
+  const int scale_bytes = slot_count(shape, stages, k_blocks) * slot_bytes(shape);
+  const int handover_bytes = shape.swapped() ? 0 : 2 * shape.consumers() * 8;
+  const int barrier_bytes = (2 * stages + 2) * 8 + handover_bytes;
 
   int epilogue_bytes = 0;
   if (shape.is_w4a8()) {
@@ -94,8 +128,7 @@ constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int s
     const int spare =
         kMaxSharedBytes - layout.epilogue_offset - scale_bytes - barrier_bytes - queue_bytes;
     const int bytes_per_panel = shape.consumer_warps() * panel_bytes(shape);
-    const int whole_tile = shape.slabs() * shape.cols() / panel_cols(shape);
-    layout.panels = std::clamp(spare / bytes_per_panel, 1, whole_tile);
+    layout.panels = std::clamp(spare / bytes_per_panel, 1, panels_per_tile(shape));
     epilogue_bytes = layout.panels * bytes_per_panel;
   } else if (split > 1) {
     epilogue_bytes = round_up(fragment_count(shape), split) * kFragmentBytes;
@@ -103,6 +136,7 @@ constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int s
   layout.scales_offset = layout.epilogue_offset + epilogue_bytes;
   layout.barriers_offset = layout.scales_offset + scale_bytes;
   layout.queue_offset = layout.barriers_offset + barrier_bytes;
+  layout.handover_offset = layout.queue_offset - handover_bytes;
   layout.bytes = layout.queue_offset + queue_bytes;
   return layout;
 }

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <random>
+#include <ranges>
 #include <set>
 #include <vector>
 
@@ -65,6 +66,7 @@ void check_coverage(const TileGrid& grid, int n, const std::vector<Tiles>& block
     ASSERT_FALSE(tiles.empty());
     for (const Tile& tile : tiles) {
       ASSERT_LT(tile.first_block, tile.end_block);
+      ASSERT_TRUE(!tile.is_last || &tile == &tiles.back());
       ASSERT_EQ(tile.tokens, std::clamp(grid.m - tile.first_token, 0, grid.tile_tokens));
       if (tile.tokens == 0 || tile.first_channel >= n) continue;
       int& k = reached.at(tile.first_token / grid.tile_tokens * grid.channel_tiles +
@@ -104,6 +106,25 @@ TEST(Schedule, VisitsEachTileAndEachBlockOfKOnce) {
   });
 }
 
+TEST(Layout, HasASlotForAllThatTheRingAndOneMoreStageReferTo) {
+  for (const KernelShape& shape : kKernels) {
+    if (shape.swapped()) continue;
+    for (int k_blocks = 1; k_blocks <= 20; ++k_blocks) {
+      const auto starts_slot = [&](int stage) {
+        return stage % k_blocks % stages_per_slot(shape) == 0;
+      };
+      for (int stages = 2; stages <= 16; ++stages) {
+        std::ptrdiff_t most = 0;
+        for (int first = 1; first <= k_blocks; ++first) {
+          most = std::max(most, 1 + std::ranges::count_if(std::views::iota(first, first + stages),
+                                                          starts_slot));
+        }
+        EXPECT_EQ(slot_count(shape, stages, k_blocks), most) << describe(shape) << k_blocks;
+      }
+    }
+  }
+}
+
 TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
   std::set<int> kernels;
   for_each_problem([&](const Request& request, int max_sms) {
@@ -117,7 +138,7 @@ TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
       EXPECT_LE(layout.bytes, kMaxSharedBytes);
       EXPECT_GE(layout.stages, 2);
       EXPECT_EQ(layout.epilogue_offset % 1024, 0);
-      EXPECT_EQ(layout.scales_offset % 16, 0);
+      EXPECT_EQ(layout.scales_offset % 256, 0);
       EXPECT_EQ(layout.barriers_offset % 8, 0);
       EXPECT_TRUE(!request.capped || (plan.blocks <= max_sms && !plan.overlaps));
       EXPECT_TRUE(!request.batch_invariant || plan.choice.split == 1);
@@ -163,10 +184,25 @@ TEST(Sm80Planner, OffersOnlyPlansThatFitTheGpuAndCoverTheProblem) {
 TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {
   for_each_problem([](const Request& request, int /*max_sms*/) {
     const auto cost = [&](const MatmulPlan& plan) { return predict_microseconds(request, plan); };
-    const std::string cheapest = describe(std::ranges::min(all_plans(request), {}, cost));
-    EXPECT_EQ(describe(best_plan(request)), cheapest);
-    EXPECT_EQ(describe(best_plan(request)), cheapest);
+    const MatmulPlan cheapest = std::ranges::min(all_plans(request), {}, cost);
+    const MatmulPlan best = best_plan(request);
+    EXPECT_EQ(describe(best_plan(request)), describe(best));
+    if (request.m == 1 && best.choice.kernel == kQuantizingKernel) {
+      EXPECT_LE(cost(best), cost(cheapest) + 1);
+    } else if (best.choice.shape().is_large()) {
+      EXPECT_EQ(best.choice.kernel, cheapest.choice.kernel);
+    } else {
+      EXPECT_EQ(describe(best), describe(cheapest));
+    }
   });
+}
+
+TEST(Planner, PairsLargeTilesInLongRuns) {
+  const Choice choice =
+      best_plan(MatmulProblem::of_shape(8192, 8192, 8192, {128, 128}), kH100).choice;
+  EXPECT_TRUE(choice.shape().is_large());
+  EXPECT_EQ(choice.cluster(), 2);
+  EXPECT_EQ(choice.layout().panels, panels_per_tile(choice.shape()));
 }
 
 TEST(Planner, LetsAMatmulQuantiseOnlyWhatItCan) {

@@ -98,6 +98,11 @@ def embed(tensor, *, offset=0, gap=0, step=1):
     return buffer.as_strided(tensor.shape, (pitch, step), offset).copy_(tensor)
 
 
+def with_aligned_scales(x):
+    """With each row of scales on a 16-byte boundary, where TMA can read it."""
+    return QuantizedTensor(x.codes, embed(x.scales, gap=-x.scales.shape[1] % 4), x.block)
+
+
 def transposed(tensor):
     return tensor.mT.contiguous().mT
 

@@ -17,6 +17,7 @@ from support import (
     integer_bias,
     operands,
     product,
+    with_aligned_scales,
 )
 
 BLOCKS = [(128, 128), (1, 128), (64, 64), (32, 32)]
@@ -82,7 +83,16 @@ def test_any_layout_matmul():
 def test_every_plan_is_exact(m, n, k, dtype, max_sms, block):
     a, b = operands(m, n, k, "cuda", block)
     bias = integer_bias(n, "cuda")
-    assert_every_plan_gives(product(a, b, bias).to(dtype).cpu(), a, b, bias, max_sms)
+    want = product(a, b, bias).to(dtype).cpu()
+    assert_every_plan_gives(want, with_aligned_scales(a), b, bias, max_sms)
+
+
+@pytest.mark.usefixtures("gpu_backend")
+def test_a_scale_of_zero():
+    """On sm80 it makes one tile start again, between two that do not."""
+    a, b = operands(264, 64, 384, "cuda")
+    a.scales[130, 1] = 0
+    assert_every_plan_gives(product(a, b).bfloat16().cpu(), a, b, None, 1)
 
 
 @pytest.mark.hopper
@@ -115,7 +125,7 @@ def _assert_exact_on_the_host(case, dtype, **options):
     [
         ([1, 0, 13, 30, 50, 70, 260, 3], 200, 400, torch.bfloat16, 4),  # Every shape, in pairs.
         ([1] * 20 + [100, 20], 131, 128, torch.float32, 2),  # Laps of the queue; no TMA out.
-        ([2, 0, 150], 72, 1296, torch.float16, 2),  # No pairs, and laps of the ring.
+        ([2, 0, 150], 72, 1424, torch.float16, 2),  # No pairs, laps of the ring, scales by TMA.
         ([40, 3, 0], 256, 3088, torch.bfloat16, 12),  # K is split.
     ],
 )

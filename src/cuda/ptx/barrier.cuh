@@ -21,6 +21,13 @@ __device__ __forceinline__ void arrive(Barrier* barrier, int arrivals) {
   cuda::ptx::mbarrier_arrive(barrier, static_cast<std::uint32_t>(arrivals));
 }
 
+/// Has the phase await these bytes too. The caller's own arrival must still be to come.
+__device__ __forceinline__ void expect(Barrier* barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
 __device__ __forceinline__ void arrive_expecting(Barrier* barrier, int bytes) {
   cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                        cuda::ptx::space_shared, barrier,

@@ -20,7 +20,7 @@ struct BoxAt {
   int matrix = 0;  ///< Within a stack.
 };
 
-/// An L2 policy for loads. Data that is read once should not push out data that is read again.
+/// An L2 policy. Data that passes through once should not push out data that is read again.
 __device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
   std::uint64_t policy;
   if (read_once) {
@@ -72,14 +72,18 @@ __device__ __forceinline__ void fence_async_proxy() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
-__device__ __forceinline__ void store_box(const BoxAt& box, const void* shared) {
-  const std::int32_t coordinates[] = {box.col, box.row, box.matrix};
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, box.map,
-                                  coordinates, shared);
-  cuda::ptx::cp_async_bulk_commit_group();
+__device__ __forceinline__ void store_box(const BoxAt& box, const void* shared,
+                                          std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
+      "[%0, {%1, %2, %3}], [%4], %5;" ::"l"(box.map),
+      "r"(box.col), "r"(box.row), "r"(box.matrix), "r"(shared_address(shared)), "l"(policy)
+      : "memory");
 }
 
-/// Waits until this thread's `store_box` calls have read their shared memory.
+__device__ __forceinline__ void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
+
+/// Waits until this thread's committed stores have read their shared memory.
 __device__ __forceinline__ void wait_for_store_reads() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
 }

@@ -12,8 +12,9 @@ inline constexpr int kWgmmaK = 32;  ///< Values of K in one 8-bit wgmma.
 /// A matrix in shared memory with 128-byte rows, as TMA's 128-byte swizzle leaves it.
 class WgmmaOperand {
  public:
+  /// The address's high bits, which name the block, land in a stride that this layout never uses.
   __device__ explicit WgmmaOperand(const void* first_row)
-      : start_((shared_address(first_row) & kBlockOffsetMask) / kUnit) {}
+      : start_(shared_address(first_row) / kUnit) {}
 
   /// Moves along K, or down by a multiple of eight rows. The hardware swizzles the final address.
   __device__ WgmmaOperand operator+(int bytes) const {
@@ -30,7 +31,6 @@ class WgmmaOperand {
 
  private:
   static constexpr int kUnit = 16;
-  static constexpr std::uint32_t kBlockOffsetMask = 0x3FFFF;  // Higher bits name the block.
 
   std::uint32_t start_;
 };

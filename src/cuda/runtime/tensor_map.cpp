@@ -12,7 +12,13 @@ namespace {
 
 CUtensorMapDataType type_of_size(int bytes) {
   if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  return bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  if (bytes == 2) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  return bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+}
+
+CUtensorMapSwizzle swizzle_over(int bytes) {
+  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
+  return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
 }
 
 }  // namespace
@@ -28,15 +34,13 @@ CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Sta
   const std::array box_extents = {static_cast<cuuint32_t>(box.cols),
                                   static_cast<cuuint32_t>(box.rows), cuuint32_t{1}};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
-  const CUtensorMapSwizzle swizzle =
-      box.cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
 
   CUtensorMap map{};
-  const CUresult status =
-      encode(&map, type_of_size(size), extents.size(), const_cast<void*>(matrix.data),
-             extents.data(), pitches.data(), box_extents.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, box.swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, type_of_size(size), extents.size(), const_cast<void*>(matrix.data), extents.data(),
+      pitches.data(), box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box.swizzled ? swizzle_over(box.cols * size) : CU_TENSOR_MAP_SWIZZLE_NONE,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError("CUDA refused a tensor map, with error " + std::to_string(status));
   }

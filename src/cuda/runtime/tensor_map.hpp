@@ -13,7 +13,7 @@ namespace octavo::gpu {
 struct Box {
   int rows = 0;
   int cols = 0;
-  bool swizzled = true;  ///< Over the box's width, which must then be 64 or 128 bytes.
+  bool swizzled = true;  ///< Over the box's width, which must then be 32, 64 or 128 bytes.
 };
 
 /// How many like matrices a map covers, and the elements from one to the next.
@@ -22,7 +22,7 @@ struct Stack {
   std::int64_t stride = 0;
 };
 
-/// For matrices of 8-, 16- or 64-bit elements with 16-byte-aligned rows, on the current device.
+/// For matrices with 16-byte-aligned rows, on the current device.
 /// Beyond a matrix's edges, loads give zeros and stores do nothing.
 CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Stack& stack = {});
 

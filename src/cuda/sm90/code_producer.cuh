@@ -15,8 +15,8 @@ class CodeProducer {
   __device__ CodeProducer(const Inputs& inputs, const Seat& seat)
       : inputs_(inputs), pipeline_(inputs.ring, seat) {}
 
-  /// Waits for the preceding kernel, and meanwhile draws in the first weights. Memory would
-  /// otherwise stand idle between the two kernels.
+  /// Draws in the first weights while the preceding kernel ends. Memory would otherwise stand idle
+  /// between the two kernels.
   __device__ void start(const plan::Tile& tile) {
     const Sources sources = sources_of(tile);
     sources.weights.prefetch_map();
@@ -29,6 +29,7 @@ class CodeProducer {
     for (int i = preloaded_; i < min(blocks, inputs_.prefetch_blocks); ++i) {
       sources.weights.prefetch(tile.first_block + i);
     }
+    if (preloaded_ == 0) return;
     ptx::wait_for_prior_grid();
     pipeline_ = load_first_stages(sources.tokens, tile, [&](const Pipeline<T>& stage) {
       ptx::arrive_expecting(stage.full(), sources.weights.bytes() + sources.tokens.bytes());
@@ -83,6 +84,7 @@ class CodeProducer {
   template <bool kMulticastTokens, bool kMulticastWeights>
   __device__ void stream(const Sources& sources, const plan::Tile& tile) {
     const auto& [tokens, weights] = sources;
+    ptx::wait_for_prior_grid();  // As late as can be: all that follows it delays the first load.
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; ++block, pipeline_.advance()) {
       pipeline_.wait_until_empty();

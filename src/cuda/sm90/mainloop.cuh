@@ -13,16 +13,25 @@ class StepScales {
  public:
   template <class Stage>
   __device__ StepScales(const Pipeline<Stage>& stage, int step, const Seat& seat, int slab) {
-    const float* slot = stage.scales(step);
-    const float* rows = T::kSwapped ? slot + Stage::kTokens : slot;
-    const float* cols = T::kSwapped ? slot : slot + Stage::kTokens;
-    const int row = seat.warp_row<T>(slab) + seat.row();
-    row_[0] = rows[row / kRowsPerScale];
-    row_[1] = kRowsPerScale == 1 ? rows[row + 8] : row_[0];
+    constexpr int kTokenStride = Pipeline<Stage>::kTokenStride;
+    constexpr int kRowStride = T::kSwapped ? 1 : kTokenStride;
+    constexpr int kColStride = T::kSwapped ? kTokenStride : 1;
+    const int row = seat.warp_row<T>(0) + seat.row();
+    const int col = kColsPerScale == 1 ? seat.col() : 0;
+    const float* channels = stage.channel_scales(step);
+    const float* rows = T::kSwapped ? channels + row / kRowsPerScale : stage.token_scale(row, step);
+    const float* cols = T::kSwapped ? stage.token_scale(col, step) : channels + col;
+    rows += slab * kSlabRows / kRowsPerScale * kRowStride;
+    row_[0] = rows[0];
+    row_[1] = kRowsPerScale == 1 ? rows[8 * kRowStride] : row_[0];
 #pragma unroll
     for (int i = 0; i < kColScales; i += kLoadWidth) {
-      const int first = kColsPerScale == 1 ? i / 2 * kFragmentCols + seat.col() : i;
-      col_[i / kLoadWidth] = *reinterpret_cast<const Pack<float, kLoadWidth>*>(cols + first);
+      const float* first = cols + (kColsPerScale == 1 ? i / 2 * kFragmentCols : i) * kColStride;
+      if constexpr (kColStride == 1) {
+        col_[i / kLoadWidth] = *reinterpret_cast<const Pack<float, kLoadWidth>*>(first);
+      } else {
+        col_[i / kLoadWidth] = {first[0], first[kColStride]};
+      }
     }
   }
 
@@ -52,9 +61,10 @@ using Partial = float[T::kCols / 2];
 template <class T, class Stage>
 __device__ __forceinline__ void start_step(const Pipeline<Stage>& stage, const Seat& seat, int slab,
                                            int step, Partial<T>& partial) {
-  const auto rows = ptx::WgmmaOperand(T::kSwapped ? stage.weights() : stage.tokens()) +
-                    seat.slab_row<T>(slab) * kBlockK;
-  const ptx::WgmmaOperand cols(T::kSwapped ? stage.tokens() : stage.weights());
+  const ptx::WgmmaOperand tokens(stage.tokens());
+  const auto weights = tokens + Stage::kTokens * kBlockK;
+  const auto rows = (T::kSwapped ? weights : tokens) + seat.slab_row<T>(slab) * kBlockK;
+  const auto cols = T::kSwapped ? tokens : weights;
   ptx::wgmma_begin();
 #pragma unroll
   for (int k = 0; k < T::kKPerScale; k += ptx::kWgmmaK) {
@@ -77,24 +87,29 @@ template <class T, class Stage>
 __device__ __forceinline__ void multiply_in_turns(Pipeline<Stage>& pipeline, int stages,
                                                   const Seat& seat, Sums<T>& sums) {
   Partial<T> partial;
-#pragma unroll 1
-  for (; stages > 0; --stages) {
-    const Pipeline<Stage> stage = pipeline;
-    stage.wait_until_full();
+  const auto take_stage = [&] {
 #pragma unroll
     for (int slab = 0; slab < T::kSlabs; ++slab) {
 #pragma unroll
       for (int step = 0; step < T::kStepsPerStage; ++step) {
-        const bool last = slab == T::kSlabs - 1 && step == T::kStepsPerStage - 1;
-        start_step<T>(stage, seat, slab, step, partial);
-        const StepScales<T> scales(stage, step, seat, slab);
-        if (last) pipeline.advance();
+        start_step<T>(pipeline, seat, slab, step, partial);
+        const StepScales<T> scales(pipeline, step, seat, slab);
         ptx::wgmma_wait<0>(partial);
-        if (last) stage.release();
+        if (slab == T::kSlabs - 1 && step == T::kStepsPerStage - 1) pipeline.release();
         add_scaled(partial, scales, sums[slab]);
       }
     }
+    pipeline.advance();
+  };
+  // The scaling lasts nearly as long as another warpgroup's turn, so a wait after it would idle the
+  // tensor cores. At the end of the loop's body, ptxas starts the wait among the FMAs.
+  pipeline.wait_until_full();
+#pragma unroll 1
+  for (; stages > 1; --stages) {
+    take_stage();
+    pipeline.wait_until_full();
   }
+  take_stage();
 }
 
 /// With two, it starts the next product before it scales the last. Registers cannot be indexed, so
@@ -144,6 +159,7 @@ __device__ __forceinline__ void multiply(Pipeline<Stage>& pipeline, int stages, 
   } else {
     multiply_in_turns<T>(pipeline, stages, seat, sums);
   }
+  pipeline.end_tile();
 }
 
 }  // namespace octavo::gpu::sm90

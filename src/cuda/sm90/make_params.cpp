@@ -1,15 +1,21 @@
 #include "cuda/sm90/make_params.hpp"
 
+#include <cstdint>
+
 #include "numeric/view.hpp"
 #include "plan/request.hpp"
 
 namespace octavo::gpu::sm90 {
 namespace {
 
-/// TMA wants 16-byte rows. The width is held to that too, so no row ends inside a 16-byte write.
+bool tma_can_reach(const ConstMatrix& matrix) {
+  return has_aligned_rows(matrix, 16) && matrix.row_stride >= matrix.cols &&
+         matrix.row_stride < plan::kTmaPitchLimit / size_of(matrix.dtype);
+}
+
+/// The width is held to 16 bytes too, so that no row ends inside a 16-byte write.
 bool tma_can_write(const Matrix& out) {
-  return size_of(out.dtype) == 2 && has_aligned_rows(out, 16) && out.cols % 8 == 0 &&
-         out.row_stride >= out.cols && out.row_stride < plan::kTmaPitchLimit / 2;
+  return size_of(out.dtype) == 2 && tma_can_reach(out) && out.cols % 8 == 0;
 }
 
 }  // namespace
@@ -31,17 +37,29 @@ Operand make_operand(const ConstMatrix& codes, int tile_rows, bool multicast, co
           .multicast = multicast};
 }
 
+TokenScaleMap make_token_scale_map(const MatmulProblem& problem, const plan::KernelShape& shape) {
+  const ConstQuantized& a = problem.a;
+  // Where a scale spans several steps or tokens, a slot repeats it, and TMA cannot.
+  const bool repeats = a.block.rows > 1 || a.block.cols > shape.k_per_scale;
+  const int steps = steps_per_slot(shape);
+  // TMA is slow to fill a box that is wider than the matrix.
+  if (repeats || a.scales.cols < steps || !tma_can_reach(a.scales)) return {};
+  return {make_tensor_map(a.scales, {shape.tokens, steps, steps == 8}), true};
+}
+
 Output make_output(const Matrix& out, const ConstMatrix& bias) {
   return {Destination::of(out, bias), tma_can_write(out)};
 }
 
 PanelOutput make_panel_output(const Matrix& out, const ConstMatrix& bias,
                               const plan::KernelShape& shape) {
+  constexpr std::int64_t kL2Bytes = 50 << 20;
   const Output output = make_output(out, bias);
   const Box panel = shape.is_w4a8()
                         ? Box{plan::kSlabBoxTokens, plan::kSlabRows}
                         : Box{plan::kWarpRows, panel_cols(shape), swizzles_panels(shape)};
-  return {output, output.aligned_octets ? make_tensor_map(out, panel) : CUtensorMap{}};
+  return {output, out.rows * out.cols * size_of(out.dtype) > kL2Bytes,
+          output.aligned_octets ? make_tensor_map(out, panel) : CUtensorMap{}};
 }
 
 }  // namespace octavo::gpu::sm90

@@ -51,6 +51,18 @@ struct Launch {
                     plan.choice.stages);
   }
 
+  /// The courier pauses after a warp's rows, for a quarter of the time that they took to multiply.
+  /// A sleep can last twice as long as was asked.
+  int pause_ns(const sm90::Output& output) const {
+    constexpr std::int64_t kProductsPerNs = 26'000;
+    constexpr std::int64_t kLongest = 500;
+    const plan::KernelShape& shape = plan.choice.shape();
+    if (!output.aligned_octets || inputs.ring.layout.panels < panels_per_tile(shape)) return 0;
+    const auto products =
+        std::int64_t{grid.k_blocks} * plan::kBlockK * plan::kWarpRows * shape.channels;
+    return static_cast<int>(std::min(ceil_div(products, kProductsPerNs), kLongest));
+  }
+
   plan::SplitKSchedule split_k() const { return {grid, plan.choice.split}; }
   plan::PersistentSchedule persistent() const { return {grid, plan.choice.multicast}; }
 
@@ -81,9 +93,10 @@ void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
     launch(sm90::SplitKParams{launch.inputs, sm90::make_output(problem.out, problem.bias), scales,
                               launch.split_k()});
   } else {
-    launch(sm90::PersistentParams{launch.inputs,
-                                  sm90::make_panel_output(problem.out, problem.bias, shape), scales,
-                                  launch.persistent()});
+    const sm90::PanelOutput output = sm90::make_panel_output(problem.out, problem.bias, shape);
+    launch(sm90::PersistentParams{launch.inputs, output,
+                                  sm90::make_token_scale_map(problem, shape), scales, launch.persistent(),
+                                  launch.pause_ns(output)});
   }
 }
 

@@ -1,5 +1,5 @@
 // The epilogue for tiles of many tokens. Each warp passes its own rows through its own panels of
-// shared memory, so no warp waits for another, and the stores drain during the next mainloop.
+// shared memory, and sends them on or leaves them for the courier.
 #pragma once
 
 #include <cstddef>
@@ -18,18 +18,30 @@ class PanelEpilogue {
                            const Seat& seat)
       : output_(output), panels_(layout, seat), seat_(seat) {}
 
-  __device__ void store(const plan::Tile& tile, Sums<T>& sums) const {
+  /// For the courier, the results stay in the panels.
+  __device__ void store(const plan::Tile& tile, const Sums<T>& sums,
+                        bool for_courier = false) const {
     if (!output_.aligned_octets) return store_by_quads(tile, sums);
-    if (!kGrouped && output_.bias.data != nullptr) add_bias(tile, sums);
-    if (output_.matrix.dtype == DType::bf16) {
-      store_by_tma<__nv_bfloat16>(tile, sums);
-    } else {
-      store_by_tma<__half>(tile, sums);
-    }
+    panels_.reclaim();
+    with_form(tile, [&](auto form) {
+      int next = 0;
+#pragma unroll
+      for (int index = 0; index < kPanelsPerTile; ++index) {
+        std::byte* staged = panels_[next];
+        next = next + 1 == panels_.count() ? 0 : next + 1;
+        fill(staged, index, sums, form);
+        if (for_courier) continue;
+        ptx::fence_async_proxy();
+        __syncwarp();
+        send_panel(tile, index, staged);
+        if (next == 0 && index + 1 < kPanelsPerTile) panels_.reclaim();
+      }
+    });
   }
 
  private:
   static constexpr int kPanelsPerSlab = T::kCols / T::kPanelCols;
+  static constexpr int kPanelsPerTile = T::kSlabs * kPanelsPerSlab;
   static constexpr int kChunksPerRow = T::kPanelCols * 2 / 16;
 
   /// TMA's swizzle: the index of a 128-byte line is XORed into the index of the 16-byte chunk.
@@ -37,62 +49,76 @@ class PanelEpilogue {
     return T::kSwizzlesPanels ? offset ^ ((offset >> 7 & (kChunksPerRow - 1)) << 4) : offset;
   }
 
-  /// The bias passes through a panel, which keeps its type and stride out of the unrolled code.
-  __device__ void add_bias(const plan::Tile& tile, Sums<T>& sums) const {
-    const ConstMatrix& bias = output_.bias;
-    auto* staged = reinterpret_cast<float*>(panels_[0]);
-    panels_.reclaim();
-    with_float_type(bias.dtype, [&]<class Stored>(Stored) {
-#pragma unroll
-      for (int first = 0; first < T::kCols; first += kWarpSize) {
-        const int col = first + seat_.lane;
-        const int channel = min(tile.first_channel + col, static_cast<int>(bias.cols) - 1);
-        staged[col] = static_cast<float>(*element<Stored>(bias, 0, channel));
+  /// Calls `use` with a function from two neighbouring sums, and their column, to packed results.
+  __device__ void with_form(const plan::Tile& tile, auto use) const {
+    const auto with_type = [&]<class Result>(Result) {
+      if (kGrouped || output_.bias.data == nullptr) {
+        return use([](int, float first, float second) { return pack_pair<Result>(first, second); });
       }
-    });
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < T::kCols / 2; ++i) {
-      const float value = staged[i / 4 * kFragmentCols + seat_.col() + i % 2];
-#pragma unroll
-      for (auto& slab : sums) slab[i] += value;
+      const Biases biases(output_.bias, tile, seat_);
+      use([&](int col, float first, float second) {
+        return pack_pair<Result>(first + biases.at(col), second + biases.at(col + 1));
+      });
+    };
+    if (output_.matrix.dtype == DType::bf16) {
+      with_type(__nv_bfloat16{});
+    } else {
+      with_type(__half{});
     }
   }
 
-  template <class Result>
-  __device__ void store_by_tma(const plan::Tile& tile, const Sums<T>& sums) const {
+  /// The tile's biases, spread over the warp.
+  class Biases {
+   public:
+    __device__ Biases(const ConstMatrix& bias, const plan::Tile& tile, const Seat& seat)
+        : own_col_(seat.col()) {
+      with_float_type(bias.dtype, [&]<class Stored>(Stored) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const int channel = tile.first_channel + i * kWarpSize + seat.lane;
+          values_[i] = static_cast<float>(
+              *element<Stored>(bias, 0, min(channel, static_cast<int>(bias.cols) - 1)));
+        }
+      });
+    }
+
+    /// For the column this far beyond the lane's first.
+    __device__ float at(int col) const {
+      return __shfl_sync(kAllLanes, values_[col / kWarpSize], col % kWarpSize + own_col_);
+    }
+
+   private:
+    static constexpr int kCount = ceil_div(T::kCols, kWarpSize);
+
+    float values_[kCount];
+    int own_col_;
+  };
+
+  __device__ void fill(std::byte* staged, int index, const Sums<T>& sums, auto form) const {
     // Lanes 0-15 address the rows of one fragment, and lanes 16-31 those of the next.
     const int lane_offset = seat_.lane % kWarpRows * T::kPanelCols * 2 + seat_.lane / 16 * 16;
-    int next = 0;
 #pragma unroll
-    for (int index = 0; index < T::kSlabs * kPanelsPerSlab; ++index) {
-      const int slab = index / kPanelsPerSlab;
-      const int first_col = index % kPanelsPerSlab * T::kPanelCols;
-      if (next == 0) panels_.reclaim();
-      std::byte* staged = panels_[next];
-      next = next + 1 == panels_.count() ? 0 : next + 1;
-#pragma unroll
-      for (int col = 0; col < T::kPanelCols; col += 2 * kFragmentCols) {
-        const float* values = &sums[slab][(first_col + col) / 2];
-        ptx::store_matrices(
-            staged + swizzle(lane_offset + col * 2),
-            {pack_pair<Result>(values[0], values[1]), pack_pair<Result>(values[2], values[3]),
-             pack_pair<Result>(values[4], values[5]), pack_pair<Result>(values[6], values[7])});
-      }
-      ptx::fence_async_proxy();
-      __syncwarp();
-      send_panel(tile, seat_.warp_row<T>(slab), tile.first_channel + first_col, staged);
+    for (int offset = 0; offset < T::kPanelCols; offset += 2 * kFragmentCols) {
+      const int col = index % kPanelsPerSlab * T::kPanelCols + offset;
+      const float* values = &sums[index / kPanelsPerSlab][col / 2];
+      const auto pair = [&](int i) {
+        return form(col + i / 2 * kFragmentCols, values[2 * i], values[2 * i + 1]);
+      };
+      ptx::store_matrices(staged + swizzle(lane_offset + offset * 2),
+                          {pair(0), pair(1), pair(2), pair(3)});
     }
   }
 
-  __device__ void send_panel(const plan::Tile& tile, int first_row, int channel,
-                             const std::byte* staged) const {
+  __device__ void send_panel(const plan::Tile& tile, int index, const std::byte* staged) const {
+    const int first_row = seat_.warp_row<T>(index / kPanelsPerSlab);
     const int token = tile.first_token + first_row;
+    const int channel = tile.first_channel + index % kPanelsPerSlab * T::kPanelCols;
     const int rows = tile.tokens - first_row;
-    if (!kGrouped || rows >= kWarpRows) {
-      if (ptx::elect_one()) ptx::store_box({&output_.panels, token, channel}, staged);
-    } else {
-      copy_rows(token, rows, channel, staged);
+    if (kGrouped && rows < kWarpRows) return copy_rows(token, rows, channel, staged);
+    if (ptx::elect_one()) {
+      ptx::store_box({&output_.panels, token, channel}, staged,
+                     ptx::cache_policy(output_.outgrows_l2));
+      ptx::commit_stores();
     }
   }
 
@@ -112,7 +138,7 @@ class PanelEpilogue {
   __device__ void store_by_quads(const plan::Tile& tile, const Sums<T>& sums) const {
     auto* staged = reinterpret_cast<float*>(panels_[0]);
 #pragma unroll
-    for (int index = 0; index < T::kSlabs * kPanelsPerSlab * 2; ++index) {
+    for (int index = 0; index < kPanelsPerTile * 2; ++index) {
       const int half = index % 2;
       const int slab = index / 2 / kPanelsPerSlab;
       const int first_col = index / 2 % kPanelsPerSlab * T::kPanelCols;

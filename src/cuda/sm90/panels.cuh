@@ -16,9 +16,10 @@ class Panels {
 
   __device__ int count() const { return layout_.panels; }
 
-  __device__ std::byte* operator[](int index) const {
-    return seat_.shared_at(layout_.epilogue_offset +
-                           (seat_.warp * count() + index) * T::kPanelBytes);
+  __device__ std::byte* operator[](int index) const { return of(seat_.warp, index); }
+
+  __device__ std::byte* of(int warp, int index) const {
+    return seat_.shared_at(layout_.epilogue_offset + (warp * count() + index) * T::kPanelBytes);
   }
 
   /// Waits until TMA has read the panels: before they are reused, and before the block exits.

@@ -54,19 +54,30 @@ struct Inputs {
   bool weights_read_once;
 };
 
+/// Its box is a slot's token scales.
+struct TokenScaleMap {
+  CUtensorMap map;
+  bool is_set;
+
+  OCTAVO_HOST_DEVICE const CUtensorMap* get() const { return is_set ? &map : nullptr; }
+};
+
 struct Output : Destination {
   bool aligned_octets;  ///< It is 16-bit, and eight channels can be stored at once.
 };
 
 struct PanelOutput : Output {
+  bool outgrows_l2;
   CUtensorMap panels;  ///< Set if `aligned_octets`.
 };
 
 struct PersistentParams {
   Inputs inputs;
   PanelOutput output;
+  TokenScaleMap token_scales;
   Scales scales;
   plan::PersistentSchedule schedule;
+  int pause_ns;  ///< Between the courier's stores. With 0 there is no courier.
 };
 
 struct SplitKParams {
@@ -103,6 +114,7 @@ struct GroupedParams {
   CUtensorMap token_boxes[kTokenBoxCount];
   Operand weights;
   PanelOutput output;
+  TokenScaleMap token_scales;
   Scales scales;
   Ring ring;
   plan::GroupedSchedule schedule;

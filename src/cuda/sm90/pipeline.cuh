@@ -33,9 +33,12 @@ class Pipeline {
                            first_stage_
                      : 0) {}
 
-  /// One thread calls this, before `ptx::publish_barriers`.
-  __device__ void init_barriers() const {
-    for (int stage = 0; stage < layout_.stages; ++stage) {
+  /// Every thread calls this, before `ptx::publish_barriers`. The warps share the work, which the
+  /// first loads wait for.
+  __device__ void init_barriers(const Seat& seat) const {
+    if (!ptx::elect_one()) return;
+#pragma unroll 1
+    for (int stage = seat.warp; stage < layout_.stages; stage += T::kThreads / kWarpSize) {
       ptx::init(full() + 2 * stage, 1 + kWarpSize);  // The code thread and the scale warp.
       // In a pair each producer writes to both blocks, so it also hears from the peer's warps.
       ptx::init(empty() + 2 * stage, T::kConsumerWarps * (kWarpSize + sharers_ - 1));
@@ -47,8 +50,26 @@ class Pipeline {
     return ptx::shared_pointer<std::byte>(stage_ + T::kTokens * kBlockK);
   }
 
-  /// The scales for the step this many after the current stage's first: tokens', then channels'.
-  __device__ float* scales(int step) const { return ptx::shared_pointer<float>(slot_after(step)); }
+  __device__ void* slot() const { return ptx::shared_pointer<std::byte>(slot_); }
+
+  /// Floats from one token's scale to the next one's. They lie as TMA leaves them, except where
+  /// tokens are always wgmma's columns, whose scales a thread reads in pairs.
+  static constexpr int kTokenStride = T::kSplits ? 1 : T::kStepsPerSlot;
+
+  /// For the step this many after the stage's first, which must be in the same slot. The stride
+  /// holds within each four tokens, and between tokens that are eight apart.
+  __device__ float* token_scale(int token, int step) const {
+    auto* first = static_cast<float*>(slot());
+    if constexpr (T::kSplits) return first + (step_ + step) * T::kTokens + token;
+    // TMA's 32-byte swizzle, which puts eight tokens' scales in different banks.
+    const int swizzle = kTokenStride == 8 ? token & 4 : 0;
+    return first + ((token * kTokenStride + swizzle) ^ (step_ + step));
+  }
+
+  __device__ float* channel_scales(int step) const {
+    return static_cast<float*>(slot()) + T::kStepsPerSlot * T::kTokens +
+           (step_ + step) * T::kChannelScaleCount;
+  }
 
   __device__ ptx::Barrier* full() const { return ptx::shared_pointer<ptx::Barrier>(barriers_); }
   __device__ ptx::Barrier* spare_barrier() const {
@@ -75,12 +96,19 @@ class Pipeline {
   }
 
   __device__ void advance() {
-    slot_ = slot_after(T::kStepsPerStage);
+    if constexpr (T::kStagesPerSlot > 1) step_ = (step_ + T::kStepsPerStage) % T::kStepsPerSlot;
+    next_slot_if(step_ == 0);
     barriers_ += kBarrierPairBytes;
     const bool wraps = barriers_ == end_barriers_;
     barriers_ = wraps ? first_barriers_ : barriers_;
     stage_ = wraps ? first_stage_ : stage_ + T::kStageBytes;
     lap_ ^= wraps ? 1 : 0;
+  }
+
+  /// Between two FP8 tiles, all who use the scales call this, so that each tile starts a slot.
+  __device__ void end_tile() {
+    next_slot_if(step_ != 0);
+    step_ = 0;
   }
 
   /// The producer's last act. A block must outlive the releases that its peer sends it.
@@ -94,9 +122,9 @@ class Pipeline {
 
   __device__ ptx::Barrier* empty() const { return full() + 1; }
 
-  __device__ std::uint32_t slot_after(int steps) const {
-    const std::uint32_t slot = slot_ + steps * T::kSlotFloats * sizeof(float);
-    return steps > 0 && slot >= end_slot_ ? slot - end_slot_ + first_slot_ : slot;
+  __device__ void next_slot_if(bool condition) {
+    slot_ += condition ? T::kSlotBytes : 0;
+    slot_ = slot_ == end_slot_ ? first_slot_ : slot_;
   }
 
   plan::SharedLayout layout_;
@@ -112,6 +140,7 @@ class Pipeline {
   // The position is kept as addresses: working them out from an index would delay every wgmma.
   std::uint32_t stage_ = first_stage_;
   std::uint32_t slot_ = first_slot_;
+  std::uint32_t step_ = 0;  ///< Within the slot.
   std::uint32_t barriers_ = first_barriers_;
   std::uint32_t lap_ = 0;
 };

@@ -92,8 +92,8 @@ class QuantizingProducer {
     pipeline_.wait_until_empty();
     store_codes(reinterpret_cast<Fp8::Code*>(pipeline_.tokens() + place_of(0, member_)), codes);
     if (member_ == 0) {
-      pipeline_.scales(0)[0] = scale;
-      pipeline_.scales(0)[T::kTokens] = weight_scale;
+      *pipeline_.token_scale(0, 0) = scale;
+      *pipeline_.channel_scales(0) = weight_scale;
     }
     ptx::arrive(pipeline_.full(), kTeams);  // The barrier expects a whole warp.
   }

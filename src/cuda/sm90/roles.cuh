@@ -18,9 +18,10 @@ __device__ __forceinline__ void produce(const Params& params, Producer& producer
 }
 
 /// Gives each warp its role. `make_scale_producer` makes the second producer, which is a warp.
+/// `deliver` is for a kernel that has a courier.
 template <class T, class Params>
 __device__ __forceinline__ void take_role(const Params& params, const Seat& seat,
-                                          auto make_scale_producer, auto consume) {
+                                          auto make_scale_producer, auto consume, auto... deliver) {
   if (seat.warp >= T::kConsumerWarps) {
     if constexpr (T::kTradesRegisters) ptx::shrink_registers<plan::kProducerRegisters>();
     if (seat.warp == T::kConsumerWarps) {
@@ -31,6 +32,8 @@ __device__ __forceinline__ void take_role(const Params& params, const Seat& seat
     } else if (seat.warp == T::kConsumerWarps + 1) {
       auto producer = make_scale_producer();
       produce(params, producer);
+    } else if (sizeof...(deliver) > 0 && seat.warp == T::kConsumerWarps + 2 && ptx::elect_one()) {
+      (deliver(), ...);
     }
   } else {
     if constexpr (T::kTradesRegisters) ptx::grow_registers<T::kTradedRegisters>();

@@ -30,7 +30,7 @@ __device__ __forceinline__ auto second_producer(const Params& params, const Seat
   if constexpr (T::kQuantizes) {
     return QuantizingProducer<T>(params, seat);
   } else {
-    return ScaleProducer<T>(params.scales, params.inputs.ring, seat);
+    return ScaleProducer<T>(params.scales, nullptr, params.inputs.ring, seat);
   }
 }
 
@@ -41,10 +41,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
   const plan::Tile tile = params.schedule.tile(static_cast<int>(blockIdx.x));
   const ClusterEpilogue<T> epilogue(params, tile, seat);
   Pipeline<T> pipeline(params.inputs.ring, seat);
-  if (threadIdx.x == 0) {
-    pipeline.init_barriers();
-    epilogue.init_barrier();
-  }
+  pipeline.init_barriers(seat);
+  if (threadIdx.x == 0) epilogue.init_barrier();
   ptx::publish_barriers(params.schedule.split().value() > 1);
 
   take_role<T>(

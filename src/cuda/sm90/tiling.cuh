@@ -46,7 +46,10 @@ struct Tiling {
   static constexpr int kTradedRegisters = kShape.traded_registers();
 
   static constexpr int kStageBytes = stage_bytes(kShape);
-  static constexpr int kSlotFloats = scale_slot_floats(kShape);
+  static constexpr int kSlotBytes = slot_bytes(kShape);
+  static constexpr int kStepsPerSlot = steps_per_slot(kShape);
+  static constexpr int kStagesPerSlot = stages_per_slot(kShape);
+  static constexpr int kChannelScaleCount = channel_scale_count(kShape);
   static constexpr int kPanelCols = panel_cols(kShape);
   static constexpr int kPanelBytes = panel_bytes(kShape);
   static constexpr bool kSwizzlesPanels = swizzles_panels(kShape);
@@ -86,10 +89,12 @@ struct Seat {
     return ptx::shared_pointer<std::byte>(shared + offset);
   }
 
+  __device__ int warpgroup() const { return warp / plan::kWarpsPerGroup; }
+
   /// The first tile row of this warpgroup's slab.
   template <class T>
   __device__ int slab_row(int slab) const {
-    return (warp / plan::kWarpsPerGroup * T::kSlabs + slab) * kSlabRows;
+    return (warpgroup() * T::kSlabs + slab) * kSlabRows;
   }
 
   /// The first tile row of this warp's part of that slab.

@@ -64,6 +64,7 @@ class Consumer {
       pipeline_.wait_until_full();
       pipeline_.release();
     }
+    pipeline_.end_tile();
   }
 
   template <class T, class Epilogue>
@@ -91,7 +92,7 @@ __device__ __forceinline__ void produce(const GroupedParams& params, const Divis
     for (auto tile = queue.pop(); tile.tokens > 0; tile = queue.pop()) producer.load(tile, queue);
     producer.finish();
   } else if (role == 1) {
-    ScaleProducer<T> producer(params.scales, params.ring, seat);
+    ScaleProducer<T> producer(params.scales, params.token_scales.get(), params.ring, seat);
     for (auto tile = queue.pop(); tile.tokens > 0; tile = queue.pop()) producer.load(tile);
   } else if (role == 2 && cluster_rank(params.ring) == 0) {
     schedule_tiles(params, division, queue);
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   static_assert(T::kTradesRegisters);  // Hence a whole warpgroup of producers.
   const Seat seat;
   const TileQueue queue(params.ring, seat);
-  if (threadIdx.x == 0) Pipeline<T>(params.ring, seat).init_barriers();
+  Pipeline<T>(params.ring, seat).init_barriers(seat);
   if (threadIdx.x == kWarpSize) queue.init();
   if (seat.warp == T::kConsumerWarps && ptx::elect_one()) {
     ptx::prefetch_map(&params.weights.whole);

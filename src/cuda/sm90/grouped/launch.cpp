@@ -14,6 +14,7 @@ void grouped_matmul_sm90(const GroupedProblem& problem, const plan::GroupedPlan&
       .token_boxes = {},
       .weights = sm90::make_operand(all.b.codes, shape.channels, false, experts),
       .output = sm90::make_panel_output(all.out, all.bias, shape),
+      .token_scales = sm90::make_token_scale_map(all, shape),
       .scales = Scales::of(all, shape.k_per_scale, problem.scale_stride),
       .ring = {plan.layout(), plan.sharers},
       .schedule = schedule_of(problem, plan),

@@ -1,4 +1,4 @@
-// The warp that brings each group's scales and zeros into the pipeline: a word a lane of each.
+// The warp that brings each group's scales and zeros into the pipeline, in one cp.async.
 #pragma once
 
 #include <cstddef>
@@ -19,40 +19,55 @@ class GroupProducer {
   __device__ GroupProducer(const Int4Weight& weight, const Ring& ring, const Seat& seat)
       : weight_(weight), pipeline_(ring, seat), lane_(seat.lane) {}
 
-  /// Waits for the preceding kernel, and meanwhile draws the first groups into L2.
+  /// Draws the first groups into L2 while the preceding kernel ends.
   __device__ void start(const plan::Tile& tile) const {
     const int group = tile.first_block + lane_;
     if (has_groups() && group < tile.end_block) {
-      ptx::prefetch_to_l2(word(weight_.group_scales, group, tile.first_channel));
-      ptx::prefetch_to_l2(word(weight_.group_zeros, group, tile.first_channel));
+      ptx::prefetch_to_l2(address(weight_.group_scales, group, tile.first_channel));
+      ptx::prefetch_to_l2(address(weight_.group_zeros, group, tile.first_channel));
     }
-    ptx::wait_for_prior_grid();
   }
 
   __device__ void load(const plan::Tile& tile) {
-    const int col = tile.first_channel + 4 * lane_;
+    const std::byte* source = chunk(tile, tile.first_block);
+    const std::int64_t stride = matrix().row_stride;
+    ptx::wait_for_prior_grid();
 #pragma unroll 1
-    for (int group = tile.first_block; group < tile.end_block; ++group, pipeline_.advance()) {
-      auto* slot = reinterpret_cast<std::uint32_t*>(pipeline_.scales(0)) + lane_;
+    for (int group = tile.first_block; group < tile.end_block;
+         ++group, source += stride, pipeline_.advance()) {
       pipeline_.wait_until_empty();
       if (has_groups()) {
-        ptx::load_word(slot, word(weight_.group_scales, group, col));
-        ptx::load_word(slot + kWarpSize, word(weight_.group_zeros, group, col));
+        if (lane_ < 2 * kChunks) {
+          ptx::load_chunk(ptx::shared_address(pipeline_.slot()) + lane_ * kChunkBytes, source);
+        }
         ptx::arrive_after_words(pipeline_.full());
       } else {
-        slot[0] = w4a8::kUnitScales;
-        slot[kWarpSize] = 0;
+        auto* words = static_cast<std::uint32_t*>(pipeline_.slot()) + lane_;
+        words[0] = w4a8::kUnitScales;
+        words[kWarpSize] = 0;
         ptx::arrive(pipeline_.full());
       }
     }
   }
 
  private:
+  static constexpr int kChunkBytes = ptx::kChunkBytes;
+  static constexpr int kChunks = T::kChannels / kChunkBytes;  ///< Of scales, and as many of zeros.
+
   __device__ bool has_groups() const { return weight_.group_scales.data != nullptr; }
 
-  /// Channels past the edge borrow the last word.
-  __device__ static const std::byte* word(const ConstMatrix& matrix, int group, int col) {
-    return element<std::byte>(matrix, group, 0) + min(col, static_cast<int>(matrix.cols) - 4);
+  __device__ const ConstMatrix& matrix() const {
+    return lane_ < kChunks ? weight_.group_scales : weight_.group_zeros;
+  }
+
+  /// This lane's. Channels past the edge borrow the last chunk.
+  __device__ const std::byte* chunk(const plan::Tile& tile, int group) const {
+    return address(matrix(), group, tile.first_channel + lane_ % kChunks * kChunkBytes);
+  }
+
+  __device__ static const std::byte* address(const ConstMatrix& matrix, int group, int col) {
+    return element<std::byte>(matrix, group, 0) +
+           min(col, static_cast<int>(matrix.cols) - kChunkBytes);
   }
 
   const Int4Weight& weight_;

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
     w4a8_matmul(const __grid_constant__ Params params) {
   const Seat seat;
   const Ring& ring = params.inputs.ring;
-  if (threadIdx.x == 0) Pipeline<T>(ring, seat).init_barriers();
+  Pipeline<T>(ring, seat).init_barriers(seat);
   bool clustered = ring.sharers > 1;
   if constexpr (T::kSplits) {
     if (threadIdx.x == 0) ClusterSums<T>(params.schedule.split(), ring, seat).init_barrier();

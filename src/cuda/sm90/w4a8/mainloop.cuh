@@ -31,7 +31,7 @@ class PackedHalf {
     for (int i = 0; i < kPacksPerHalf; ++i) packs_[i] = first[i * kWarpSize];
     if (half > 0) return;
     // A word holds a lane's two channels of the low nibbles, and then its two of the high.
-    const auto* pairs = reinterpret_cast<const std::uint16_t*>(stage.scales(0)) +
+    const auto* pairs = static_cast<const std::uint16_t*>(stage.slot()) +
                         (line * 8 + seat.row()) * 2 + seat.warp % 2;
     scales_ = pairs[0];
     zeros_ = pairs[T::kChannels / 2];

@@ -59,7 +59,7 @@ class NarrowProduct {
   __device__ Codes read(const Pipeline<T>& stage) const {
     Codes codes;
     const auto* groups =
-        ptx::shared_pointer<std::uint32_t>(ptx::shared_address(stage.scales(0)) + group_place_);
+        ptx::shared_pointer<std::uint32_t>(ptx::shared_address(stage.slot()) + group_place_);
     codes.scales = groups[0];
     codes.zeros = groups[T::kChannels / 4];
 #pragma unroll

@@ -36,18 +36,16 @@ class SlabEpilogue {
   }
 
  private:
-  __device__ int warpgroup() const { return seat_.warp / plan::kWarpsPerGroup; }
-
   __device__ void wait_for_warpgroup() const {
     ptx::wait_for_group<plan::kWarpgroupSize, T::kConsumerWarps / plan::kWarpsPerGroup>(
-        warpgroup());
+        seat_.warpgroup());
   }
 
   template <class Result>
   __device__ void store_by_tma(const plan::Tile& tile, const float* sums) const {
     constexpr int kLineBytes = kSlabRows * sizeof(Result);
     std::byte* lines =
-        seat_.shared_at(layout_.epilogue_offset + warpgroup() * T::kTokens * kLineBytes);
+        seat_.shared_at(layout_.epilogue_offset + seat_.warpgroup() * T::kTokens * kLineBytes);
     const int member = seat_.warp % plan::kWarpsPerGroup;
     const int lane = seat_.lane;
     std::byte* own = lines + place_of(lane / 16 * 8 + lane % 8, 2 * member + lane / 8 % 2);
@@ -66,7 +64,8 @@ class SlabEpilogue {
       if (member == 0 && ptx::elect_one()) {
         ptx::store_box(
             {&output_.panels, tile.first_token + first, tile.first_channel + seat_.slab_row<T>(0)},
-            lines + first * kLineBytes);
+            lines + first * kLineBytes, ptx::cache_policy(output_.outgrows_l2));
+        ptx::commit_stores();
       }
     }
   }
