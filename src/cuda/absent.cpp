@@ -40,6 +40,9 @@ void linear_sm90(const ConstMatrix&, const MatmulProblem&, const plan::MatmulPla
                  const Context&) {
   absent();
 }
+void linear_sm90(const ConstMatrix&, const W4A8Problem&, const plan::MatmulPlan&, const Context&) {
+  absent();
+}
 void matmul_sm80(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void matmul_sm90(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
 void grouped_matmul_sm80(const GroupedProblem&, const plan::GroupedPlan&, const Context&) {

@@ -57,6 +57,8 @@ void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
 /// For a plan that `plan::can_quantize`. The activations are `x`, and `problem.a` is not touched.
 void linear_sm90(const ConstMatrix& x, const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context);
+void linear_sm90(const ConstMatrix& x, const W4A8Problem& problem, const plan::MatmulPlan& plan,
+                 const Context& context);
 void matmul_sm80(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context);
 void matmul_sm90(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context);
 void grouped_matmul_sm80(const GroupedProblem& problem, const plan::GroupedPlan& plan,

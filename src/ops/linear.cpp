@@ -88,7 +88,7 @@ void run_batch(MatmulProblem& problem, const ConstMatrix& x, const Scratch& scra
   const Quantized activations{codes, scales, {1, problem.b.block.cols}};
   problem.a = activations;
   const plan::MatmulPlan plan = plan::best_plan(problem, target);
-  if (plan::can_quantize(plan, x, activations.block.cols)) {
+  if (activations.block.cols == plan::kBlockK && plan::can_quantize(plan, x)) {
     gpu::linear_sm90(x, problem, plan, context);
     return;
   }
@@ -102,9 +102,14 @@ void run_batch(W4A8Problem& problem, const ConstMatrix& x, const Scratch& scratc
   auto* scales = static_cast<float*>(floats.data);
   Int8Rows activations{codes, {scales, DType::fp32, x.rows, 1}};
   if (problem.b.zeros.data != nullptr) activations.sums = {scales + x.rows, DType::fp32, x.rows, 1};
-  ops::run_step(Int8Step<ConstMatrix>{x, activations, Int8Options{}.floor}, target, context);
   problem.a = activations;
-  run_after_quantizer(problem, plan::best_plan(problem, target), context);
+  const plan::MatmulPlan plan = plan::best_plan(problem, target);
+  if (plan::can_quantize(plan, x)) {
+    gpu::linear_sm90(x, problem, plan, context);
+    return;
+  }
+  ops::run_step(Int8Step<ConstMatrix>{x, activations, Int8Options{}.floor}, target, context);
+  run_after_quantizer(problem, plan, context);
 }
 
 void run_linear(const ConstMatrix& x, const auto& weight, const Matrix& out,

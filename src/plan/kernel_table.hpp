@@ -136,9 +136,13 @@ inline constexpr std::array kKernels = {
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
 
 /// This kernel has a twin that takes one unquantised token, and quantises it itself.
-inline constexpr int kQuantizingKernel = static_cast<int>(
-    std::ranges::find(kKernels, coarse(Family::split_k, 8, 64)) - kKernels.begin());
-inline constexpr int kQuantizedStagesPerPass = 4;
+constexpr int quantizing_kernel(Format format) {
+  const KernelShape shape =
+      format == Format::w4a8 ? w4a8_tile(Family::split_k, 8) : coarse(Family::split_k, 8, 64);
+  return static_cast<int>(std::ranges::find(kKernels, shape) - kKernels.begin());
+}
+
+inline constexpr int kQuantizedStagesPerPass = 4;  ///< In FP8.
 
 /// The grouped kernels, by their largest tile, with the coarsest scales first.
 inline constexpr int kGroupedTokens = 128;

@@ -154,7 +154,8 @@ MatmulPlan cheapest_sm90_plan(const Request& request) {
   float least = std::numeric_limits<float>::infinity();
   for_each_sm90_plan(request, [&](const MatmulPlan& plan) {
     // A lone token mostly comes from `linear`, which this kernel saves another.
-    const bool may_quantize = request.m == 1 && plan.choice.kernel == kQuantizingKernel;
+    const bool may_quantize =
+        request.m == 1 && plan.choice.kernel == quantizing_kernel(request.format);
     const float cost = predict_microseconds(request, plan) - (may_quantize ? kLaunchSaved : 0);
     if (cost < least) {
       least = cost;
@@ -162,6 +163,14 @@ MatmulPlan cheapest_sm90_plan(const Request& request) {
     }
   });
   return paired_if_free(request, best, least);
+}
+
+bool has_room_to_quantize(const Choice& choice) {
+  const int steps = ceil_div(choice.k_blocks, choice.split);
+  // All of a block's codes lie in the stages' rows for tokens.
+  if (choice.shape().is_w4a8()) return steps <= choice.stages * choice.shape().tokens;
+  // A pass waits for all its stages at once, while the mainloop holds on to the one before them.
+  return choice.stages > kQuantizedStagesPerPass || steps <= choice.stages;
 }
 
 MatmulPlan sm80_plan(const Request& request, const sm80::Choice& choice) {
@@ -195,16 +204,12 @@ std::vector<MatmulPlan> all_plans(const Request& request) {
   return plans;
 }
 
-bool can_quantize(const MatmulPlan& plan, const ConstMatrix& x, std::int64_t block_cols) {
+bool can_quantize(const MatmulPlan& plan, const ConstMatrix& x) {
+  if (plan.backend != Backend::sm90 || !plan.is_tuned()) return false;
   const Choice& choice = plan.choice;
-  if (plan.backend != Backend::sm90 || !plan.is_tuned() || choice.kernel != kQuantizingKernel) {
-    return false;
-  }
-  // A pass waits for all its stages at once, while the mainloop holds on to the one before them.
-  const bool has_room = choice.stages > kQuantizedStagesPerPass ||
-                        x.cols <= std::int64_t{kBlockK} * choice.stages * choice.split;
-  return has_room && x.rows == 1 && block_cols == kBlockK && size_of(x.dtype) == 2 &&
-         x.cols % 16 == 0 && has_aligned_rows(x, 16);
+  return choice.kernel == quantizing_kernel(choice.shape().format) &&
+         has_room_to_quantize(choice) && x.rows == 1 && size_of(x.dtype) == 2 && x.cols % 16 == 0 &&
+         has_aligned_rows(x, 16);
 }
 
 /// Pairs always fit, since SMs come in pairs. A larger cluster lies within one GPC, and an H100

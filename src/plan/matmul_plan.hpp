@@ -48,8 +48,8 @@ std::vector<MatmulPlan> all_plans(const auto& problem, const Target& target) {
   return all_plans(Request::of(problem, target));
 }
 
-/// Whether the plan's kernel can quantise `x` itself, in blocks of this width.
-bool can_quantize(const MatmulPlan& plan, const ConstMatrix& x, std::int64_t block_cols);
+/// Whether the plan's kernel can quantise `x` itself: in FP8, to blocks of `kBlockK`.
+bool can_quantize(const MatmulPlan& plan, const ConstMatrix& x);
 
 /// The SMs that clusters of `split` blocks can fill, at a block each.
 int reachable_sms(const Request& request, int split);

@@ -64,7 +64,7 @@ TEST_P(Api, QuantizersRoundTripAndStayInsideTheirOutputs) {
 
 TEST_P(Api, LinearTakesAnyWorkspaceAndNegativeStrides) {
   constexpr int kN = 136;
-  for (const auto& [m, k] : {std::pair{3, 1040}, {150, 272}, {5, 300}}) {
+  for (const auto& [m, k] : {std::pair{1, 1040}, {3, 1040}, {150, 272}, {5, 300}}) {
     const Matrix x = exact_values(m, k);
     const Matrix weights = exact_values(kN, k);
     const Quantized w = quantized(kN, k, {128, 128});
@@ -74,7 +74,9 @@ TEST_P(Api, LinearTakesAnyWorkspaceAndNegativeStrides) {
     out.row_stride = -kN;
 
     quantize(weights, w, {}, context());
-    linear(x, w, out, take(linear_workspace_bytes(x, w), 1), {.bias = bias}, context());
+    synchronize();
+    linear(x, w, out, take(linear_workspace_bytes(x, w), 1),
+           {.bias = bias, .constant_weights = true}, context());
     synchronize();
     expect_equal(out, [&](int row, int col) {
       float sum = load(bias, 0, col);

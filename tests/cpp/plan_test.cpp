@@ -187,7 +187,7 @@ TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {
     const MatmulPlan cheapest = std::ranges::min(all_plans(request), {}, cost);
     const MatmulPlan best = best_plan(request);
     EXPECT_EQ(describe(best_plan(request)), describe(best));
-    if (request.m == 1 && best.choice.kernel == kQuantizingKernel) {
+    if (request.m == 1 && best.choice.kernel == quantizing_kernel(request.format)) {
       EXPECT_LE(cost(best), cost(cheapest) + 1);
     } else if (best.choice.shape().is_large()) {
       EXPECT_EQ(best.choice.kernel, cheapest.choice.kernel);
@@ -206,18 +206,26 @@ TEST(Planner, PairsLargeTilesInLongRuns) {
 }
 
 TEST(Planner, LetsAMatmulQuantiseOnlyWhatItCan) {
-  const auto can = [](const ConstMatrix& x, int n, int block_cols = 128) {
-    const auto problem = MatmulProblem::of_shape(x.rows, n, x.cols, {128, block_cols});
-    return can_quantize(best_plan(problem, kH100), x, block_cols);
+  const auto can = [](const ConstMatrix& x, int n) {
+    return can_quantize(best_plan(MatmulProblem::of_shape(x.rows, n, x.cols), kH100), x);
   };
   EXPECT_TRUE(can({nullptr, DType::bf16, 1, 4096}, 4096));
   EXPECT_TRUE(can({nullptr, DType::fp16, 1, 272}, 9000));
   EXPECT_FALSE(can({nullptr, DType::bf16, 2, 4096}, 4096));
   EXPECT_FALSE(can({nullptr, DType::fp32, 1, 4096}, 4096));
   EXPECT_FALSE(can({nullptr, DType::bf16, 1, 4096, 8192, 2}, 4096));
-  EXPECT_FALSE(can({nullptr, DType::bf16, 1, 4096}, 4096, 256));
   // Its ring has four stages, so a pass would wait for one that the mainloop holds.
   EXPECT_FALSE(can({nullptr, DType::bf16, 1, 4096}, 28672));
+}
+
+TEST(Planner, LetsAW4A8MatmulQuantiseOnlyWhatItsRingHolds) {
+  const auto can = [](int n, int k) {
+    return can_quantize(best_plan(W4A8Problem::of_shape(1, n, k), kH100),
+                        {nullptr, DType::bf16, 1, k});
+  };
+  EXPECT_TRUE(can(4096, 14336));
+  EXPECT_TRUE(can(128256, 4096));  // Four stages of eight rows, for 32 steps.
+  EXPECT_FALSE(can(128256, 4096 + 128));
 }
 
 /// On an H100, these many blocks of an SM each ran in one wave, or took two.

@@ -52,6 +52,21 @@ TEST_P(W4A8Api, LinearEqualsItsTwoSteps) {
   }
 }
 
+/// An H100's matmul quantises it. The weights' padding is not zero, so the codes' must be.
+TEST_P(W4A8Api, LinearOfALoneToken) {
+  const Matrix x = filled(DType::bf16, 1, 208, [](int) { return 254; });
+  Int4Weight w = weight();
+  w.cols = x.cols;
+  for (const bool constant : {false, true}) {
+    const Matrix out = matrix(DType::fp32, 1, 50);
+    linear(x, w, out, take(linear_workspace_bytes(x, w)), {.constant_weights = constant},
+           context());
+    synchronize();
+    EXPECT_EQ(load(out, 0, 15), 254 * 208 * -1.5);
+    EXPECT_EQ(load(out, 0, 49), 254 * 208 * 7.5);
+  }
+}
+
 TEST_P(W4A8Api, RefusesWeightsThatItCannotRead) {
   const Matrix x = filled(DType::bf16, 1, 200, [](int) { return 1; });
   const Matrix out = matrix(DType::fp32, 1, 50);

@@ -190,6 +190,28 @@ def test_every_w4a8_plan_is_exact(m, n, k, dtype, per_channel, max_sms):
     assert_every_plan_gives(case.expected(dtype).cpu(), case.a, case.b, case.bias, max_sms)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    ("n", "k", "max_sms"),
+    [
+        (64, 16, 0),  # Most threads have no values.
+        (200, 16528, 0),  # K is split and ends short, and its scale takes two rounds of loads.
+        (200, 5136, 2),  # Laps of the ring, over codes in several stages.
+    ],
+)
+def test_the_w4a8_matmul_that_quantizes(n, k, max_sms, per_channel, dtype):
+    case = Product(1, n, k, "cuda", per_channel=per_channel, bias=True)
+    assert "tile=8x128" in octavo.explain_matmul(case.a, case.b, max_sms=max_sms)
+    x = torch.randn(1, k).to(dtype)
+    x[0, -1] = -9
+    a = octavo.quantize_int8(x.cuda(), sums=True)
+    options = {"out_dtype": torch.float32, "max_sms": max_sms}
+    got = octavo.linear(x.cuda(), case.b, case.bias, **options)
+    assert torch.equal(got.cpu(), octavo.matmul(a, case.b, case.bias, **options).cpu())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("width", [400, 8208, 301])

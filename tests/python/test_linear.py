@@ -1,13 +1,16 @@
+from functools import partial
+
 import pytest
 import torch
 
 import octavo
+from four_bit import Product
 from support import FLOATS, assert_same_bits, embed, normals
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("shape", [(384,), (0, 384), (5, 384), (2, 70, 384)])
-@pytest.mark.parametrize("block", [(128, 128), (1, 384), (32, 32)])
+@pytest.mark.parametrize("block", [(128, 128), (128, 256), (1, 384), (32, 32)])
 def test_is_quantize_then_matmul(backend_device, shape, block, dtype):
     x = torch.randn(shape, device=backend_device).to(dtype)
     weight = normals(136, 384, block, backend_device)
@@ -18,15 +21,20 @@ def test_is_quantize_then_matmul(backend_device, shape, block, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("fault", [0.0, torch.nan, torch.inf])
-def test_a_lone_row_of_any_magnitude(device, dtype, fault):
+@pytest.mark.parametrize("form", ["fp8", "per_group", "per_channel"])
+def test_a_lone_row_of_any_magnitude(device, form, dtype, fault):
     """An H100's matmul quantises it itself."""
+    if form == "fp8":
+        weight, quantize = normals(136, 1024, (64, 128), device), octavo.quantize
+    else:
+        weight = Product(1, 136, 1024, device, per_channel=form == "per_channel").b
+        quantize = partial(octavo.quantize_int8, sums=True)
     least, most = (-140, 100) if dtype == torch.bfloat16 else (-26, 12)
     for power in torch.linspace(least, most, 8):
         x = (torch.randn(1, 1024) * 2**power).to(dtype).to(device)
         x[0, 128:256] = 0
         x[0, 700] = fault
-        weight = normals(136, 1024, (64, 128), device)
-        want = octavo.matmul(octavo.quantize(x), weight, out_dtype=torch.float32)
+        want = octavo.matmul(quantize(x), weight, out_dtype=torch.float32)
         assert_same_bits(octavo.linear(x, weight, out_dtype=torch.float32), want)
 
 

@@ -159,10 +159,18 @@ def test_linear_reads_weights_that_were_just_quantised(m, dtype):
     assert_same_bits(replayed(lambda: layers(lambda: None)), layers(torch.cuda.synchronize))
 
 
-def test_layers_of_one_token_read_what_each_wrote():
+@pytest.mark.parametrize(
+    ("quantize", "quantize_weight"),
+    [
+        (octavo.quantize, partial(octavo.quantize, block=(128, 128))),
+        (octavo.quantize_int8, octavo.quantize_int4),
+    ],
+    ids=["fp8", "w4a8"],
+)
+def test_layers_of_one_token_read_what_each_wrote(quantize, quantize_weight):
     x = torch.randn(1, 4096, dtype=torch.bfloat16, device="cuda")
-    weight = octavo.quantize(torch.randn(4096, 4096, device="cuda") / 64, (128, 128))
-    want = reduce(lambda y, _: octavo.matmul(octavo.quantize(y), weight), range(8), x)
+    weight = quantize_weight(torch.randn(4096, 4096, device="cuda") / 64)
+    want = reduce(lambda y, _: octavo.matmul(quantize(y), weight), range(8), x)
     assert_same_bits(replayed(lambda: reduce(octavo.linear, [weight] * 8, x)), want)
 
 

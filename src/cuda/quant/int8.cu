@@ -4,7 +4,7 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/math.cuh"
+#include "cuda/quant/int8.cuh"
 #include "cuda/quant/rows.cuh"
 #include "numeric/w4a8.hpp"
 
@@ -25,24 +25,6 @@ __device__ __forceinline__ auto row_of(const Gating& source) {
 template <class T, int kRun>
 __device__ __forceinline__ auto row_of(const Norming& source) {
   return [row = NormedRow<T, kRun>(source)](int col) { return row.load(col); };
-}
-
-template <int kRun>
-__device__ __forceinline__ auto encode(Pack<float, kRun> run, const Encoder& encoder) {
-  run = encoder.divide(run);
-  if constexpr (kRun == 1) {
-    return static_cast<std::int8_t>(w4a8::code_of(run.values[0]));
-  } else {
-    // As `code_of`, in fewer instructions: a NaN converts to 0, and packing clamps at the top.
-    const auto rounded = [&](int i) { return max(__float2int_rn(run.values[i]), -127); };
-    Pack<std::uint32_t, kRun / 4> codes;
-#pragma unroll
-    for (int i = 0; i < kRun; i += 4) {
-      codes.values[i / 4] =
-          ptx::pack_int8(rounded(i), rounded(i + 1), rounded(i + 2), rounded(i + 3));
-    }
-    return codes;
-  }
 }
 
 template <class Source, class T, int kRun>
@@ -75,7 +57,7 @@ __global__ void __launch_bounds__(kNormSums, std::is_same_v<Source, Gating> ? 1 
   });
   const Encoder encoder(scale);
   const auto store = [&](int col, const Pack<float, kRun>& run) {
-    store_codes(run_at<std::uint8_t, kRun>(out.codes, blockIdx.x, col), encode(run, encoder));
+    store_codes(run_at<std::uint8_t, kRun>(out.codes, blockIdx.x, col), encode_int8(run, encoder));
   };
   if (keeps) store(own_col, kept);
   for_each_own_run<kRun>(out.codes.cols, kKeptTurns, [&](int col) { store(col, load(col)); });

@@ -82,47 +82,82 @@ struct Launch {
   sm90::Inputs inputs;
 };
 
-}  // namespace
-
-void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
+Launch launch_of(const MatmulProblem& problem, const plan::MatmulPlan& plan,
                  const Context& context) {
-  const Launch launch(problem, problem.b.codes, sm90::kByteLines, plan, context);
-  const plan::KernelShape& shape = plan.choice.shape();
-  const Scales scales = Scales::of(problem, shape.k_per_scale);
-  if (shape.splits()) {
-    launch(sm90::SplitKParams{launch.inputs, sm90::make_output(problem.out, problem.bias), scales,
-                              launch.split_k()});
-  } else {
-    const sm90::PanelOutput output = sm90::make_panel_output(problem.out, problem.bias, shape);
-    launch(sm90::PersistentParams{launch.inputs, output,
-                                  sm90::make_token_scale_map(problem, shape), scales, launch.persistent(),
-                                  launch.pause_ns(output)});
-  }
+  return {problem, problem.b.codes, sm90::kByteLines, plan, context};
 }
 
-void linear_sm90(const ConstMatrix& x, const MatmulProblem& problem, const plan::MatmulPlan& plan,
-                 const Context& context) {
-  const Launch launch(problem, problem.b.codes, sm90::kByteLines, plan, context);
-  launch(sm90::QuantizingParams{{launch.inputs, sm90::make_output(problem.out, problem.bias),
-                                 Scales::of(problem, plan::kBlockK), launch.split_k()},
-                                x});
-}
-
-void matmul_sm90(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context) {
+Launch launch_of(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context) {
   const ConstMatrix& packed = problem.b.packed;
   constexpr int kRows = sm90::kPackedLines.rows;
   const ConstMatrix lines{packed.data, DType::int64, packed.rows / kRows,
                           packed.cols * kRows / size_of(DType::int64)};
-  const Launch launch(problem, lines, sm90::kPackedLines, plan, context);
-  const plan::KernelShape& shape = plan.choice.shape();
-  if (shape.splits()) {
-    launch(sm90::W4A8SplitKParams{launch.inputs, sm90::make_output(problem.out, {}), problem,
-                                  launch.split_k()});
+  return {problem, lines, sm90::kPackedLines, plan, context};
+}
+
+sm90::SplitKParams split_k_params(const MatmulProblem& problem, const Launch& launch) {
+  return {launch.inputs, sm90::make_output(problem.out, problem.bias),
+          Scales::of(problem, launch.plan.choice.shape().k_per_scale), launch.split_k()};
+}
+
+sm90::W4A8SplitKParams split_k_params(const W4A8Problem& problem, const Launch& launch) {
+  return {launch.inputs, sm90::make_output(problem.out, {}), problem, launch.split_k()};
+}
+
+sm90::PersistentParams persistent_params(const MatmulProblem& problem, const Launch& launch) {
+  const plan::KernelShape& shape = launch.plan.choice.shape();
+  const sm90::PanelOutput output = sm90::make_panel_output(problem.out, problem.bias, shape);
+  return {launch.inputs,
+          output,
+          sm90::make_token_scale_map(problem, shape),
+          Scales::of(problem, shape.k_per_scale),
+          launch.persistent(),
+          launch.pause_ns(output)};
+}
+
+sm90::W4A8PersistentParams persistent_params(const W4A8Problem& problem, const Launch& launch) {
+  return {launch.inputs, sm90::make_panel_output(problem.out, {}, launch.plan.choice.shape()),
+          problem, launch.persistent()};
+}
+
+void multiply(const auto& problem, const plan::MatmulPlan& plan, const Context& context) {
+  const Launch launch = launch_of(problem, plan, context);
+  if (plan.choice.shape().splits()) {
+    launch(split_k_params(problem, launch));
   } else {
-    launch(sm90::W4A8PersistentParams{launch.inputs,
-                                      sm90::make_panel_output(problem.out, {}, shape), problem,
-                                      launch.persistent()});
+    launch(persistent_params(problem, launch));
   }
+}
+
+void quantize_and_multiply(const ConstMatrix& x, const auto& problem, const plan::MatmulPlan& plan,
+                           const Context& context) {
+  const Launch launch = launch_of(problem, plan, context);
+  auto params = split_k_params(problem, launch);
+  // After a kernel that does not overlap, a full prefetch holds up the token, which has yet to be
+  // quantised.
+  params.inputs.prefetch_blocks = std::max(1, params.inputs.prefetch_blocks / 2);
+  launch(sm90::WithLoneToken<decltype(params)>{params, x});
+}
+
+}  // namespace
+
+void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
+                 const Context& context) {
+  multiply(problem, plan, context);
+}
+
+void matmul_sm90(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context) {
+  multiply(problem, plan, context);
+}
+
+void linear_sm90(const ConstMatrix& x, const MatmulProblem& problem, const plan::MatmulPlan& plan,
+                 const Context& context) {
+  quantize_and_multiply(x, problem, plan, context);
+}
+
+void linear_sm90(const ConstMatrix& x, const W4A8Problem& problem, const plan::MatmulPlan& plan,
+                 const Context& context) {
+  quantize_and_multiply(x, problem, plan, context);
 }
 
 }  // namespace octavo::gpu

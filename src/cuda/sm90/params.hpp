@@ -87,11 +87,6 @@ struct SplitKParams {
   plan::SplitKSchedule schedule;
 };
 
-/// `inputs.tokens` and `scales.tokens` are not used.
-struct QuantizingParams : SplitKParams {
-  ConstMatrix x;  ///< One row.
-};
-
 template <class Out, class Schedule>
 struct W4A8Params {
   Inputs inputs;
@@ -102,6 +97,15 @@ struct W4A8Params {
 
 using W4A8PersistentParams = W4A8Params<PanelOutput, plan::PersistentSchedule>;
 using W4A8SplitKParams = W4A8Params<Output, plan::SplitKSchedule>;
+
+/// The quantised tokens that `Params` describes are not read.
+template <class Params>
+struct WithLoneToken : Params {
+  ConstMatrix x;
+};
+
+using QuantizingParams = WithLoneToken<SplitKParams>;
+using W4A8QuantizingParams = WithLoneToken<W4A8SplitKParams>;
 
 /// A box's height is fixed in its map, so there is a map for each of several heights.
 inline constexpr int kTokenBoxCount = 8;
@@ -132,6 +136,8 @@ void launch_kernel(int kernel, const QuantizingParams& params, const LaunchShape
 void launch_kernel(int kernel, const W4A8PersistentParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const W4A8SplitKParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream);
+void launch_kernel(int kernel, const W4A8QuantizingParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const GroupedParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);

@@ -79,7 +79,7 @@ class Pipeline {
   __device__ void wait_until_full() const {
     ptx::wait(full(), lap_);
     // Plain stores wrote the tokens, and wgmma reads them through the other proxy.
-    if constexpr (T::kQuantizes) ptx::fence_async_proxy();
+    if constexpr (T::kQuantizes && !T::kUsesMmaSync) ptx::fence_async_proxy();
   }
 
   /// Waits for the previous lap's release. On the first lap that parity counts as complete.

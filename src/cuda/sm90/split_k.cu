@@ -19,9 +19,7 @@ __device__ __forceinline__ void prefetch_bias(const ConstMatrix& bias, const pla
   }
 }
 
-template <class T>
-struct Quantizing : T {
-  static constexpr bool kQuantizes = true;
+struct QuantizingTiling : Quantizing<plan::Format::fp8> {
   static constexpr int kMaxResident = 4;  // Its producer needs more registers.
 };
 
@@ -67,8 +65,7 @@ void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& sh
 
 void launch_kernel(int /*kernel*/, const QuantizingParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
-  using T = Quantizing<Tiling<DenseRow<plan::kQuantizingKernel>>>;
-  launch<split_k_matmul<T, QuantizingParams>>(params, shape, device, stream);
+  launch<split_k_matmul<QuantizingTiling, QuantizingParams>>(params, shape, device, stream);
 }
 
 }  // namespace octavo::gpu::sm90

@@ -60,6 +60,12 @@ struct DenseRow {
   static constexpr plan::KernelShape kShape = plan::kKernels[kIndex];
 };
 
+/// The twin that takes a lone token unquantised.
+template <plan::Format kFormat>
+struct Quantizing : Tiling<DenseRow<plan::quantizing_kernel(kFormat)>> {
+  static constexpr bool kQuantizes = true;
+};
+
 /// Calls `body` with the `Tiling` of table row `kernel`, which is of this format and family.
 template <plan::Format kFormat, plan::Family kFamily, int kIndex = 0, class Body>
 void with_tiling(int kernel, Body body) {

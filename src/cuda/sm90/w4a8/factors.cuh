@@ -41,17 +41,21 @@ class Factors {
 
   /// Starts the loads. Nothing waits for them before `convert`.
   __device__ Raw fetch(const plan::Tile& tile) const {
-    const int channel = channel_of(tile);
-    Raw raw;
-    raw.scale = load_raw(problem_.b.scales, 0, channel);
-    raw.zero = load_raw(problem_.b.zeros, 0, channel);
-    raw.bias = load_raw(problem_.bias, 0, channel);
+    Raw raw = fetch_channels(tile);
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       const int token = min(tile.first_token + i * kWarpSize + seat_.lane, problem_.m() - 1);
       raw.token_scales[i] = load_raw(problem_.a.scales, token, 0);
       raw.row_sums[i] = load_raw(problem_.a.sums, token, 0);
     }
+    return raw;
+  }
+
+  /// For a lone token, whose scale and sum the problem has as fp32.
+  __device__ Raw fetch(const plan::Tile& tile, float token_scale, float row_sum) const {
+    Raw raw = fetch_channels(tile);
+    raw.token_scales[0] = to_bits(token_scale);
+    raw.row_sums[0] = to_bits(row_sum);
     return raw;
   }
 
@@ -95,6 +99,15 @@ class Factors {
   __device__ int channel_of(const plan::Tile& tile) const {
     return min(tile.first_channel + seat_.warp_row<T>(0) + seat_.lane % kWarpRows,
                problem_.n() - 1);
+  }
+
+  __device__ Raw fetch_channels(const plan::Tile& tile) const {
+    const int channel = channel_of(tile);
+    Raw raw;
+    raw.scale = load_raw(problem_.b.scales, 0, channel);
+    raw.zero = load_raw(problem_.b.zeros, 0, channel);
+    raw.bias = load_raw(problem_.bias, 0, channel);
+    return raw;
   }
 
   __device__ static std::uint32_t load_raw(const ConstMatrix& matrix, int row, int col) {

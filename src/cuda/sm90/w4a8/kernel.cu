@@ -1,9 +1,12 @@
 // The W4A8 kernels: the FP8 kernels' schedules, ring and code producer, with other consumers.
+#include <concepts>
+
 #include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/swapped_epilogue.cuh"
 #include "cuda/sm90/w4a8/cluster_sums.cuh"
 #include "cuda/sm90/w4a8/factors.cuh"
 #include "cuda/sm90/w4a8/group_producer.cuh"
+#include "cuda/sm90/w4a8/lone_token.cuh"
 #include "cuda/sm90/w4a8/mainloop.cuh"
 #include "cuda/sm90/w4a8/narrow_mainloop.cuh"
 #include "cuda/sm90/w4a8/slab_epilogue.cuh"
@@ -32,15 +35,22 @@ __device__ __forceinline__ void consume(const W4A8PersistentParams& params, cons
   Panels<T>::reclaim();
 }
 
-template <class T>
-__device__ __forceinline__ void consume(const W4A8SplitKParams& params, const Seat& seat) {
+template <class T, std::derived_from<W4A8SplitKParams> Params>
+__device__ __forceinline__ void consume(const Params& params, const Seat& seat) {
   const Ring& ring = params.inputs.ring;
   Pipeline<T> pipeline(ring, seat);
   const Factors<T> factors(params.problem, ring.layout, seat);
   const plan::Tile tile = params.schedule.tile(static_cast<int>(blockIdx.x));
   factors.prefetch(tile);
   ptx::wait_for_prior_grid();
-  const auto raw = factors.fetch(tile);
+  const auto raw = [&] {
+    if constexpr (T::kQuantizes) {
+      const auto [scale, sum] = LoneToken<T>(params, seat).quantize(tile);
+      return factors.fetch(tile, scale, sum);
+    } else {
+      return factors.fetch(tile);
+    }
+  }();
   IntSums<T> sums;
   if constexpr (T::kUsesMmaSync) {
     NarrowProduct<T>(seat).multiply(pipeline, tile.end_block - tile.first_block, sums);
@@ -88,6 +98,12 @@ void launch_kernel(int kernel, const W4A8PersistentParams& params, const LaunchS
 void launch_kernel(int kernel, const W4A8SplitKParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
   launch_family<plan::Family::split_k>(kernel, params, shape, device, stream);
+}
+
+void launch_kernel(int /*kernel*/, const W4A8QuantizingParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream) {
+  using T = Quantizing<plan::Format::w4a8>;
+  launch<w4a8_matmul<T, W4A8QuantizingParams>>(params, shape, device, stream);
 }
 
 }  // namespace octavo::gpu::sm90

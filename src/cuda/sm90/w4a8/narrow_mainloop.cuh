@@ -6,9 +6,11 @@
 // Over half of the longest K, raised sums still fit in int32.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "cuda/ptx/math.cuh"
+#include "cuda/sm90/w4a8/lone_token.cuh"
 #include "cuda/sm90/w4a8/mainloop.cuh"
 #include "cuda/swizzle.cuh"
 #include "cuda/warp.cuh"
@@ -22,7 +24,8 @@ class NarrowProduct {
  public:
   __device__ explicit NarrowProduct(const Seat& seat)
       : is_high_(seat.warp % 2 == 1),
-        token_place_(kept(place_of(seat.lane % 8, seat.warp % 2 * 4 + seat.lane / 8))),
+        token_place_(
+            kept(place_of(T::kQuantizes ? 0 : seat.lane % 8, seat.warp % 2 * 4 + seat.lane / 8))),
         pack_place_(kept(seat.warp * kWarpBytes + seat.lane * kChunkBytes)),
         group_place_(kept((seat.warp / 2 * 8 + seat.row()) * 4)) {}
 
@@ -34,7 +37,8 @@ class NarrowProduct {
       // Only now have products waited for all its reads, which TMA could otherwise overtake.
       if (stage > 0) done.release();
       pipeline.wait_until_full();
-      add(read(pipeline));
+      add(read(pipeline,
+               T::kQuantizes ? first.tokens() + lone_token_offset<T>(stage) : pipeline.tokens()));
       done = pipeline;
     }
     trade(first, totals);
@@ -56,7 +60,7 @@ class NarrowProduct {
     return *reinterpret_cast<Words*>(stage.weights() + place + pack * w4a8::kPackBytes);
   }
 
-  __device__ Codes read(const Pipeline<T>& stage) const {
+  __device__ Codes read(const Pipeline<T>& stage, const std::byte* tokens) const {
     Codes codes;
     const auto* groups =
         ptx::shared_pointer<std::uint32_t>(ptx::shared_address(stage.slot()) + group_place_);
@@ -66,8 +70,8 @@ class NarrowProduct {
     for (int i = 0; i < kPacksPerHalf; ++i) codes.packs[i] = pack_at(stage, pack_place_, i);
 #pragma unroll
     for (int i = 0; i < T::kFragments; ++i) {
-      ptx::load_matrices(codes.tokens[i], ptx::shared_address(stage.tokens()) + token_place_ +
-                                              i * kFragmentCols * kBlockK);
+      ptx::load_matrices(codes.tokens[i],
+                         ptx::shared_address(tokens) + token_place_ + i * kFragmentCols * kBlockK);
     }
     return codes;
   }
@@ -118,8 +122,8 @@ class NarrowProduct {
     }
   }
 
-  bool is_high_;  ///< Whether this warp ends with the channels of the high nibbles.
-  std::uint32_t token_place_;
+  bool is_high_;               ///< Whether this warp ends with the channels of the high nibbles.
+  std::uint32_t token_place_;  ///< A lone token stands for all eight of a fragment.
   std::uint32_t pack_place_;
   std::uint32_t group_place_;
   int low_[T::kFragments][4] = {};
