@@ -29,7 +29,7 @@ class Fp8Product : public Fp8Sums {
         weight_reader_(seat.lane) {
     const Scales& scales = inputs.scales;
     const int channel = min(seat.first_channel(tile) + seat.lane, scales.channels - 1);
-    const int token = tile.first_token + min(own_token(), tile.tokens - 1);
+    const int token = tile.first_token + min(seat_.own_token<T>(), tile.tokens - 1);
     channel_scales_ =
         kept(element<float>(scales.weights, scales.channels_per_block.quotient(channel), 0) +
              tile.expert * scales.expert_stride);
@@ -88,18 +88,13 @@ class Fp8Product : public Fp8Sums {
     return part + T::kWeightCodeBytes + 4 * (step * kWarpChannels + channel);
   }
 
-  __device__ int own_fragment(int turn) const { return seat_.column + turn * T::kSliceWarps; }
   __device__ bool has_turn(int turn) const {
-    return T::kFragments % T::kSliceWarps == 0 || own_fragment(turn) < T::kFragments;
+    return T::kFragments % T::kSliceWarps == 0 || seat_.own_fragment<T>(turn) < T::kFragments;
   }
 
-  /// A lane sees to the scales of one of the tokens that its warp loads.
-  __device__ int own_token() const {
-    return own_fragment(seat_.lane / kMmaTokens) * kMmaTokens + seat_.lane % kMmaTokens;
-  }
-  __device__ bool owns_token() const { return own_token() < tile_.tokens; }
+  __device__ bool owns_token() const { return seat_.own_token<T>() < tile_.tokens; }
   __device__ std::uint32_t own_scales(std::uint32_t part) const {
-    return part + T::kTokenCodeBytes + own_token() * sizeof(TokenScales);
+    return part + T::kTokenCodeBytes + seat_.own_token<T>() * sizeof(TokenScales);
   }
 
   template <bool kWhole>
@@ -128,7 +123,8 @@ class Fp8Product : public Fp8Sums {
     Codes codes{};
 #pragma unroll
     for (int turn = 0; turn < T::kTurns; ++turn) {
-      if (has_turn(turn)) token_reader_.read(codes.tokens[turn], stage.tokens, own_fragment(turn));
+      if (has_turn(turn))
+        token_reader_.read(codes.tokens[turn], stage.tokens, seat_.own_fragment<T>(turn));
     }
     if (owns_token()) codes.token_scales = shared_at<TokenScales>(own_scales(stage.tokens));
 #pragma unroll
@@ -170,12 +166,12 @@ class Fp8Product : public Fp8Sums {
       shared_at<TokenScales>(own_scales(panel + T::kTokenCodeBytes)) = codes.token_scales;
 #pragma unroll
     for (int turn = 0; turn < T::kTurns; ++turn) {
-      if (T::kGrouped ? !has_fragment(own_fragment(turn)) : !has_turn(turn)) break;
+      if (T::kGrouped ? !has_fragment(seat_.own_fragment<T>(turn)) : !has_turn(turn)) break;
 #pragma unroll
       for (int depth = 0; depth < kDepths; ++depth) {
         Tokens tokens;
         tokens.set(codes.tokens[turn][depth]);
-        operand(panel, own_fragment(turn), depth) = tokens;
+        operand(panel, seat_.own_fragment<T>(turn), depth) = tokens;
       }
     }
     wait_for_slice();  // It is full.

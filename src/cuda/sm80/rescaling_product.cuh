@@ -28,7 +28,7 @@ class RescalingProduct : public Fp8Sums {
         token_reader_(seat.lane),
         weight_reader_(seat.lane) {
     const Scales& scales = inputs.scales;
-    const int token = tile.first_token + min(own_token(), tile.tokens - 1);
+    const int token = tile.first_token + min(seat_.own_token<T>(), tile.tokens - 1);
     const int channel = min(seat.first_channel(tile), scales.channels - 1);
     const ConstMatrix& matrix = owns_token() ? scales.tokens : scales.weights;
     const int row = owns_token() ? scales.tokens_per_block.quotient(token)
@@ -76,10 +76,6 @@ class RescalingProduct : public Fp8Sums {
   /// The first lanes each see to one of the tokens that the warp loads, and the rest to its
   /// weights.
   __device__ bool owns_token() const { return seat_.lane < kOwnTokens; }
-  __device__ int own_fragment(int turn) const { return seat_.column + turn * T::kSliceWarps; }
-  __device__ int own_token() const {
-    return own_fragment(seat_.lane / kMmaTokens) * kMmaTokens + seat_.lane % kMmaTokens;
-  }
 
   __device__ float scale_of(int block) const {
     return __ldg(scales_ + steps_per_scale_.quotient(max(block, 0)) * scale_stride_);
@@ -97,7 +93,7 @@ class RescalingProduct : public Fp8Sums {
     tame_ &= is_tame(next_scale_);
     scale_ = next_scale_;
     next_scale_ = scale_of(block - 1);
-    if (owns_token()) ratios(panel)[own_token()] = ratio;
+    if (owns_token()) ratios(panel)[seat_.own_token<T>()] = ratio;
     weight_ratio_ = __shfl_sync(kAllLanes, ratio, kOwnTokens);
   }
 
@@ -116,7 +112,7 @@ class RescalingProduct : public Fp8Sums {
 
   /// A share is half of one of the warp's own fragments.
   __device__ void widen_share(int share, std::uint32_t stage, std::uint32_t panel) const {
-    const int fragment = own_fragment(share / 2);
+    const int fragment = seat_.own_fragment<T>(share / 2);
     const int depth = share % 2 * 2;
     std::uint32_t codes[2][2];
     token_reader_.read(codes, stage, fragment, depth);

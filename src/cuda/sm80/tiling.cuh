@@ -89,6 +89,18 @@ struct Seat {
   __device__ int first_channel(const plan::Tile& tile) const {
     return tile.first_channel + column * kWarpChannels;
   }
+
+  /// The fragment of tokens that this warp loads for its slice, at this turn.
+  template <class T>
+  __device__ int own_fragment(int turn) const {
+    return column + turn * T::kSliceWarps;
+  }
+
+  /// A lane sees to the scales of one of the tokens that its warp loads.
+  template <class T>
+  __device__ int own_token() const {
+    return own_fragment<T>(lane / kMmaTokens) * kMmaTokens + lane % kMmaTokens;
+  }
 };
 
 template <class T>

@@ -81,20 +81,18 @@ class Courier {
         const int row = warpgroup * T::kSlabs * kSlabRows + i * kWarpRows;
         if (row >= tile.tokens) break;
         const int warp = warpgroup * plan::kWarpsPerGroup + i % plan::kWarpsPerGroup;
-        send_rows(tile, row, panels_.of(warp, i / plan::kWarpsPerGroup * kPanelsPerSlab));
+        send_rows(tile, row, panels_.of(warp, i / plan::kWarpsPerGroup * T::kPanelsPerSlab));
         __nanosleep(params_.pause_ns);
       }
     });
   }
 
  private:
-  static constexpr int kPanelsPerSlab = T::kCols / T::kPanelCols;
-
   /// One warp's rows of one slab.
   __device__ void send_rows(const plan::Tile& tile, int row, const std::byte* first_panel) const {
     const PanelOutput& output = params_.output;
 #pragma unroll
-    for (int i = 0; i < kPanelsPerSlab; ++i) {
+    for (int i = 0; i < T::kPanelsPerSlab; ++i) {
       ptx::store_box(
           {&output.panels, tile.first_token + row, tile.first_channel + i * T::kPanelCols},
           first_panel + i * T::kPanelBytes, ptx::cache_policy(output.outgrows_l2));

@@ -26,7 +26,7 @@ class PanelEpilogue {
     with_form(tile, [&](auto form) {
       int next = 0;
 #pragma unroll
-      for (int index = 0; index < kPanelsPerTile; ++index) {
+      for (int index = 0; index < T::kPanelsPerTile; ++index) {
         std::byte* staged = panels_[next];
         next = next + 1 == panels_.count() ? 0 : next + 1;
         fill(staged, index, sums, form);
@@ -34,14 +34,12 @@ class PanelEpilogue {
         ptx::fence_async_proxy();
         __syncwarp();
         send_panel(tile, index, staged);
-        if (next == 0 && index + 1 < kPanelsPerTile) panels_.reclaim();
+        if (next == 0 && index + 1 < T::kPanelsPerTile) panels_.reclaim();
       }
     });
   }
 
  private:
-  static constexpr int kPanelsPerSlab = T::kCols / T::kPanelCols;
-  static constexpr int kPanelsPerTile = T::kSlabs * kPanelsPerSlab;
   static constexpr int kChunksPerRow = T::kPanelCols * 2 / 16;
 
   /// TMA's swizzle: the index of a 128-byte line is XORed into the index of the 16-byte chunk.
@@ -99,8 +97,8 @@ class PanelEpilogue {
     const int lane_offset = seat_.lane % kWarpRows * T::kPanelCols * 2 + seat_.lane / 16 * 16;
 #pragma unroll
     for (int offset = 0; offset < T::kPanelCols; offset += 2 * kFragmentCols) {
-      const int col = index % kPanelsPerSlab * T::kPanelCols + offset;
-      const float* values = &sums[index / kPanelsPerSlab][col / 2];
+      const int col = index % T::kPanelsPerSlab * T::kPanelCols + offset;
+      const float* values = &sums[index / T::kPanelsPerSlab][col / 2];
       const auto pair = [&](int i) {
         return form(col + i / 2 * kFragmentCols, values[2 * i], values[2 * i + 1]);
       };
@@ -110,9 +108,9 @@ class PanelEpilogue {
   }
 
   __device__ void send_panel(const plan::Tile& tile, int index, const std::byte* staged) const {
-    const int first_row = seat_.warp_row<T>(index / kPanelsPerSlab);
+    const int first_row = seat_.warp_row<T>(index / T::kPanelsPerSlab);
     const int token = tile.first_token + first_row;
-    const int channel = tile.first_channel + index % kPanelsPerSlab * T::kPanelCols;
+    const int channel = tile.first_channel + index % T::kPanelsPerSlab * T::kPanelCols;
     const int rows = tile.tokens - first_row;
     if (kGrouped && rows < kWarpRows) return copy_rows(token, rows, channel, staged);
     if (ptx::elect_one()) {
@@ -138,10 +136,10 @@ class PanelEpilogue {
   __device__ void store_by_quads(const plan::Tile& tile, const Sums<T>& sums) const {
     auto* staged = reinterpret_cast<float*>(panels_[0]);
 #pragma unroll
-    for (int index = 0; index < kPanelsPerTile * 2; ++index) {
+    for (int index = 0; index < T::kPanelsPerTile * 2; ++index) {
       const int half = index % 2;
-      const int slab = index / 2 / kPanelsPerSlab;
-      const int first_col = index / 2 % kPanelsPerSlab * T::kPanelCols;
+      const int slab = index / 2 / T::kPanelsPerSlab;
+      const int first_col = index / 2 % T::kPanelsPerSlab * T::kPanelCols;
 #pragma unroll
       for (int col = 0; col < T::kPanelCols; col += kFragmentCols) {
         const float* values = &sums[slab][(first_col + col) / 2 + 2 * half];

@@ -51,6 +51,8 @@ struct Tiling {
   static constexpr int kStagesPerSlot = stages_per_slot(kShape);
   static constexpr int kChannelScaleCount = channel_scale_count(kShape);
   static constexpr int kPanelCols = panel_cols(kShape);
+  static constexpr int kPanelsPerTile = panels_per_tile(kShape);
+  static constexpr int kPanelsPerSlab = kPanelsPerTile / kSlabs;
   static constexpr int kPanelBytes = panel_bytes(kShape);
   static constexpr bool kSwizzlesPanels = swizzles_panels(kShape);
 };
