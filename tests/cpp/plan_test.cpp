@@ -189,7 +189,8 @@ TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {
     EXPECT_EQ(describe(best_plan(request)), describe(best));
     if (request.m == 1 && best.choice.kernel == quantizing_kernel(request.format)) {
       EXPECT_LE(cost(best), cost(cheapest) + 1);
-    } else if (best.choice.shape().is_large()) {
+    } else if (best.choice.shape().is_large() &&
+               best.choice.cluster() > cheapest.choice.cluster()) {
       EXPECT_EQ(best.choice.kernel, cheapest.choice.kernel);
     } else {
       EXPECT_EQ(describe(best), describe(cheapest));
