@@ -7,9 +7,8 @@
 
 #include <cstdint>
 
-#include "cuda/sm80/fp8_mma.cuh"
+#include "cuda/sm80/fp8_operands.cuh"
 #include "cuda/sm80/ring.cuh"
-#include "cuda/sm80/rows.cuh"
 
 namespace octavo::gpu::sm80 {
 
@@ -21,10 +20,7 @@ class Fp8Product : public Fp8Sums {
         tile_(tile),
         seat_(seat),
         tokens_(token_loader<T>(inputs.tokens, tile, seat)),
-        weights_(inputs.weights,
-                 element<std::byte>(inputs.weights, seat.first_channel(tile), 0) +
-                     tile.expert * inputs.expert_stride,
-                 inputs.scales.channels - seat.first_channel(tile), seat.lane),
+        weights_(weight_loader(inputs, tile, seat)),
         token_reader_(seat.lane),
         weight_reader_(seat.lane) {
     const Scales& scales = inputs.scales;
@@ -60,8 +56,6 @@ class Fp8Product : public Fp8Sums {
   /// Most experts fill only part of a tile. In a large tile the test also keeps ptxas from reading
   /// so far ahead that it runs out of registers.
   static constexpr bool kStopsEarly = T::kGrouped || (kAbreast < T::kFragments && T::kTokens >= 64);
-
-  using Tokens = Fp8Operand<2>;
 
   static_assert(T::kTurns * kMmaTokens <= kWarpSize, "Each token needs a lane.");
   static_assert(T::kFragments % kAbreast == 0);
@@ -142,11 +136,6 @@ class Fp8Product : public Fp8Sums {
     return codes;
   }
 
-  __device__ Tokens& operand(std::uint32_t panel, int fragment, int depth) const {
-    return shared_at<Tokens>(panel + ((fragment * kDepths + depth) * kWarpSize + seat_.lane) *
-                                         sizeof(Tokens));
-  }
-
   /// Where multiplying takes long, slices are left to drift apart, so that one's loads meet
   /// another's arithmetic. Narrow tiles have too many slices to choose a barrier quickly.
   __device__ void wait_for_slice() const {
@@ -171,7 +160,7 @@ class Fp8Product : public Fp8Sums {
       for (int depth = 0; depth < kDepths; ++depth) {
         Tokens tokens;
         tokens.set(codes.tokens[turn][depth]);
-        operand(panel, seat_.own_fragment<T>(turn), depth) = tokens;
+        operand(panel, seat_.own_fragment<T>(turn), depth, seat_) = tokens;
       }
     }
     wait_for_slice();  // It is full.
@@ -181,7 +170,7 @@ class Fp8Product : public Fp8Sums {
   __device__ Tokens take(Tokens& next, std::uint32_t panel, int fragment, int depth) const {
     const Tokens tokens = next;
     fragment += (depth + 1) / kDepths * kAbreast;
-    if (fragment < T::kFragments) next = operand(panel, fragment, (depth + 1) % kDepths);
+    if (fragment < T::kFragments) next = operand(panel, fragment, (depth + 1) % kDepths, seat_);
     return tokens;
   }
 
@@ -189,7 +178,7 @@ class Fp8Product : public Fp8Sums {
     Weights weights;
     Tokens next[kAbreast];  // Read one depth ahead.
 #pragma unroll
-    for (int i = 0; i < kAbreast; ++i) next[i] = operand(panel, i, 0);
+    for (int i = 0; i < kAbreast; ++i) next[i] = operand(panel, i, 0, seat_);
 #pragma unroll
     for (int first = 0; first < T::kFragments; first += kAbreast) {
       if (kStopsEarly && first > 0 && !has_fragment(first)) break;

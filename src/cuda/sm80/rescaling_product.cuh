@@ -11,8 +11,7 @@
 #include <cstdint>
 #include <cuda/std/utility>
 
-#include "cuda/sm80/fp8_mma.cuh"
-#include "cuda/sm80/rows.cuh"
+#include "cuda/sm80/fp8_operands.cuh"
 
 namespace octavo::gpu::sm80 {
 
@@ -23,8 +22,7 @@ class RescalingProduct : public Fp8Sums {
       : seat_(seat),
         steps_per_scale_(inputs.scales.steps_per_scale),
         tokens_(token_loader<T>(inputs.tokens, tile, seat)),
-        weights_(inputs.weights, element<std::byte>(inputs.weights, seat.first_channel(tile), 0),
-                 inputs.scales.channels - seat.first_channel(tile), seat.lane),
+        weights_(weight_loader(inputs, tile, seat)),
         token_reader_(seat.lane),
         weight_reader_(seat.lane) {
     const Scales& scales = inputs.scales;
@@ -56,8 +54,6 @@ class RescalingProduct : public Fp8Sums {
   }
 
  private:
-  using Tokens = Fp8Operand<2>;
-
   static constexpr int kOwnTokens = T::kTurns * kMmaTokens;
   static constexpr int kShares = 2 * T::kTurns;
   static_assert(kOwnTokens < kWarpSize && kOwnTokens * T::kSliceWarps == T::kTokens);
@@ -105,11 +101,6 @@ class RescalingProduct : public Fp8Sums {
     for (int i = 0; i < kHalves * 4; ++i) sums[i / 4][i % 4] *= tokens.values[i % 2] * weight_ratio;
   }
 
-  __device__ Tokens& operand(std::uint32_t panel, int fragment, int depth) const {
-    return shared_at<Tokens>(panel + ((fragment * kDepths + depth) * kWarpSize + seat_.lane) *
-                                         sizeof(Tokens));
-  }
-
   /// A share is half of one of the warp's own fragments.
   __device__ void widen_share(int share, std::uint32_t stage, std::uint32_t panel) const {
     const int fragment = seat_.own_fragment<T>(share / 2);
@@ -120,7 +111,7 @@ class RescalingProduct : public Fp8Sums {
     for (int i = 0; i < 2; ++i) {
       Tokens tokens;
       tokens.set(codes[i]);
-      operand(panel, fragment, depth + i) = tokens;
+      operand(panel, fragment, depth + i, seat_) = tokens;
     }
   }
 
@@ -173,14 +164,14 @@ class RescalingProduct : public Fp8Sums {
     std::uint32_t codes[kHalves][4];
     Fp8Operand<4> weights[kHalves];
     weight_reader_.read(codes, weight_stage(block), 0);
-    Tokens next = operand(panel, 0, 0);
+    Tokens next = operand(panel, 0, 0, seat_);
 #pragma unroll
     for (int moment = 0; moment < kMoments; ++moment) {
       const int depth = moment / T::kFragments;
       const int fragment = moment % T::kFragments;
       const Tokens tokens = next;
       if (moment + 1 < kMoments) {
-        next = operand(panel, (moment + 1) % T::kFragments, (moment + 1) / T::kFragments);
+        next = operand(panel, (moment + 1) % T::kFragments, (moment + 1) / T::kFragments, seat_);
       }
       if (moment % 4 == 3) __syncwarp();
       if (fragment == T::kFragments - 3 && depth + 1 < kDepths) {

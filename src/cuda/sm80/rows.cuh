@@ -63,10 +63,6 @@ class RowLoader {
   int rows_left_;
 };
 
-/// A warp's FP8 weights. A thread's sums come from every eighth row of the stage, so this order
-/// makes them four neighbouring channels.
-using WeightLoader = RowLoader<kWarpChannels / 8, 1, kWarpChannels / 8>;
-
 /// The loader of a slice's tokens.
 template <class T>
 __device__ __forceinline__ RowLoader<T::kTurns, T::kSliceWarps> token_loader(
