@@ -36,9 +36,9 @@ Request request_for(const auto& problem, const Target& target) {
 
 }  // namespace
 
-bool tma_can_read(const ConstMatrix& codes) {
-  return has_aligned_rows(codes, 16) && codes.row_stride >= codes.cols &&
-         codes.row_stride < kTmaPitchLimit;
+bool tma_can_read(const ConstMatrix& matrix) {
+  return has_aligned_rows(matrix, 16) && matrix.row_stride >= matrix.cols &&
+         matrix.row_stride < kTmaPitchLimit / size_of(matrix.dtype);
 }
 
 Request Request::of(const MatmulProblem& problem, const Target& target) {

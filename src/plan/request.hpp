@@ -36,7 +36,7 @@ struct Request {
 /// The any-layout kernels' tile is a square of this side.
 inline constexpr int kAnyLayoutTile = 64;
 
-bool tma_can_read(const ConstMatrix& codes);
+bool tma_can_read(const ConstMatrix& matrix);
 
 /// Whether each aligned run of `span` indices lies within one block.
 bool blocks_hold(int span, std::int64_t block, int extent);

@@ -8,14 +8,9 @@
 namespace octavo::gpu::sm90 {
 namespace {
 
-bool tma_can_reach(const ConstMatrix& matrix) {
-  return has_aligned_rows(matrix, 16) && matrix.row_stride >= matrix.cols &&
-         matrix.row_stride < plan::kTmaPitchLimit / size_of(matrix.dtype);
-}
-
 /// The width is held to 16 bytes too, so that no row ends inside a 16-byte write.
 bool tma_can_write(const Matrix& out) {
-  return size_of(out.dtype) == 2 && tma_can_reach(out) && out.cols % 8 == 0;
+  return size_of(out.dtype) == 2 && plan::tma_can_read(out) && out.cols % 8 == 0;
 }
 
 }  // namespace
@@ -43,7 +38,7 @@ TokenScaleMap make_token_scale_map(const MatmulProblem& problem, const plan::Ker
   const bool repeats = a.block.rows > 1 || a.block.cols > shape.k_per_scale;
   const int steps = steps_per_slot(shape);
   // TMA is slow to fill a box that is wider than the matrix.
-  if (repeats || a.scales.cols < steps || !tma_can_reach(a.scales)) return {};
+  if (repeats || a.scales.cols < steps || !plan::tma_can_read(a.scales)) return {};
   return {make_tensor_map(a.scales, {shape.tokens, steps, steps == 8}), true};
 }
 
