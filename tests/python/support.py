@@ -60,6 +60,11 @@ def product(a, b, bias=None):
     return result if bias is None else result + bias.double()
 
 
+def error_bound(a, b):
+    """The most by which each result may differ from `product`."""
+    return 2**-8 * (values(a).abs() @ values(b).abs().T)
+
+
 def assert_exact(got, a, b, bias=None):
     torch.testing.assert_close(got, product(a, b, bias).float().to(got.dtype), rtol=0, atol=0)
 
@@ -96,6 +101,10 @@ def embed(tensor, *, offset=0, gap=0, step=1):
     size = tensor.element_size() * (2 * offset + rows * pitch + 1)
     buffer = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
     return buffer.as_strided(tensor.shape, (pitch, step), offset).copy_(tensor)
+
+
+def magnitudes(x):
+    return QuantizedTensor(x.codes.float().abs().to(FP8), x.scales, x.block)
 
 
 def with_aligned_scales(x):

@@ -12,14 +12,15 @@ from support import (
     assert_exact,
     assert_same_bits,
     embed,
+    error_bound,
     integer_bias,
     integers,
+    magnitudes,
     normals,
     operands,
     product,
     rows_of,
     transposed,
-    values,
 )
 
 
@@ -178,10 +179,10 @@ def test_shards_that_share_a_scale_add_up(backend_device):
 def test_error_bounds(backend_device, m, positive):
     a, b = operands(m, 200, 4096, backend_device, make=normals)
     if positive:
-        a, b = (QuantizedTensor(x.codes.float().abs().to(FP8), x.scales, x.block) for x in (a, b))
+        a, b = magnitudes(a), magnitudes(b)
     want = product(a, b)
     error = octavo.matmul(a, b, out_dtype=torch.float32) - want
-    assert (error.abs() <= 2**-8 * (values(a).abs() @ values(b).abs().T)).all()
+    assert (error.abs() <= error_bound(a, b)).all()
     if not positive:
         assert (error.norm(dim=1) <= 1e-3 * want.norm(dim=1)).all()
 

@@ -3,17 +3,16 @@
 import pytest
 import torch
 
-from octavo import QuantizedTensor
 from octavo._plans import all_plans
 from support import (
-    FP8,
     GuardedOutput,
     assert_same_bits,
+    error_bound,
     integer_bias,
+    magnitudes,
     normals,
     operands,
     product,
-    values,
     with_aligned_scales,
 )
 
@@ -50,7 +49,7 @@ def test_scales_keep_in_step_over_many_tiles(blocks, block):
 
 def assert_every_plan_keeps_the_bound(a, b):
     want = product(a, b)
-    bound = 2**-8 * (values(a).abs() @ values(b).abs().T)
+    bound = error_bound(a, b)
     for plan in all_plans(a, b):
         got = plan.run(a, b, torch.empty_like(want, dtype=torch.float32))
         assert torch.equal(got.isnan(), want.isnan()), plan.description
@@ -84,7 +83,7 @@ def test_scales_may_differ_by_any_factor(scales, side):
 @pytest.mark.usefixtures("gpu_backend")
 def test_long_positive_sums_keep_the_bound():
     a, b = operands(16, 128, 32768, "cuda", make=normals)
-    a, b = (QuantizedTensor(x.codes.float().abs().to(FP8), x.scales, x.block) for x in (a, b))
+    a, b = magnitudes(a), magnitudes(b)
     assert_every_plan_keeps_the_bound(a, b)
 
 
