@@ -40,7 +40,8 @@ CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Sta
       &map, type_of_size(size), extents.size(), const_cast<void*>(matrix.data), extents.data(),
       pitches.data(), box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       box.swizzled ? swizzle_over(box.cols * size) : CU_TENSOR_MAP_SWIZZLE_NONE,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      box.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError("CUDA refused a tensor map, with error " + std::to_string(status));
   }

@@ -13,7 +13,8 @@ namespace octavo::gpu {
 struct Box {
   int rows = 0;
   int cols = 0;
-  bool swizzled = true;  ///< Over the box's width, which must then be 32, 64 or 128 bytes.
+  bool swizzled = true;      ///< Over the box's width, which must then be 32, 64 or 128 bytes.
+  bool reads_ahead = false;  ///< A miss brings 256 bytes into L2, and not 128.
 };
 
 /// How many like matrices a map covers, and the elements from one to the next.

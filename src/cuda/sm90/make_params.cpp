@@ -20,8 +20,11 @@ Operand make_operand(const ConstMatrix& codes, int tile_rows, bool multicast, co
   const int rows = static_cast<int>(codes.rows) * lines.rows;
   const int last_start = (rows - 1) / tile_rows * tile_rows;
   const bool swizzled = lines.rows == 1;  // For wgmma. Packed weights go through registers.
-  const Box whole_box{(multicast ? tile_rows / 2 : tile_rows) / lines.rows, lines.cols, swizzled};
-  const Box last_box{(rows - last_start) / lines.rows, lines.cols, swizzled};
+  const auto box_of = [&](int height) {
+    return Box{height / lines.rows, lines.cols, swizzled, lines.reads_ahead};
+  };
+  const Box whole_box = box_of(multicast ? tile_rows / 2 : tile_rows);
+  const Box last_box = box_of(rows - last_start);
   const CUtensorMap last = make_tensor_map(codes, last_box, stack);
   const bool needs_both = rows >= tile_rows && whole_box.rows != last_box.rows;
   return {.whole = needs_both ? make_tensor_map(codes, whole_box, stack) : last,

@@ -19,9 +19,11 @@ struct Lines {
   int rows;  ///< Tokens or channels in a line.
   int cols;
   int row_bytes;  ///< For each token or channel in a stage.
+  bool reads_ahead = false;
 };
 
 inline constexpr Lines kByteLines{1, plan::kBlockK, plan::kBlockK};
+inline constexpr Lines kStreamedLines{1, plan::kBlockK, plan::kBlockK, true};
 /// Packed weights keep 32 channels together. Their elements are 8 bytes, as a box has at most 256.
 inline constexpr Lines kPackedLines{32, 256, plan::kBlockK / 2};
 

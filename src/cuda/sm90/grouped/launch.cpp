@@ -10,9 +10,12 @@ void grouped_matmul_sm90(const GroupedProblem& problem, const plan::GroupedPlan&
   const MatmulProblem& all = problem.all;
   const plan::KernelShape& shape = plan.shape();
   const Stack experts{problem.experts, problem.code_stride};
+  // Reading ahead helps memory where streaming the weights is all the work, and hurts elsewhere.
+  const bool streams = all.m() / problem.experts <= plan::kSlabRows;
+  const sm90::Lines& lines = streams ? sm90::kStreamedLines : sm90::kByteLines;
   sm90::GroupedParams params{
       .token_boxes = {},
-      .weights = sm90::make_operand(all.b.codes, shape.channels, false, experts),
+      .weights = sm90::make_operand(all.b.codes, shape.channels, false, experts, lines),
       .output = sm90::make_panel_output(all.out, all.bias, shape),
       .token_scales = sm90::make_token_scale_map(all, shape),
       .scales = Scales::of(all, shape.k_per_scale, problem.scale_stride),
