@@ -173,9 +173,9 @@ bool has_room_to_quantize(const Choice& choice) {
   return choice.stages > kQuantizedStagesPerPass || steps <= choice.stages;
 }
 
-MatmulPlan sm80_plan(const Request& request, const sm80::Choice& choice) {
-  const TileGrid grid = sm80::grid_of(choice, request.m, request.n, request.k);
-  return {Route::of(request, grid.paired_tiles(Multicast::none)), {}, choice};
+MatmulPlan sm80_plan(const Request& request, const sm80::Launches& launches) {
+  const auto& [main, tail] = launches;
+  return {Route::of(request, blocks_for(request, main, request.n - tail.channels)), {}, main, tail};
 }
 
 /// Every back end has one, but a GPU takes it only as a detour.
@@ -189,7 +189,7 @@ MatmulPlan untuned_plan(const Request& request) {
 MatmulPlan best_plan(const Request& request) {
   if (const MatmulPlan plan = untuned_plan(request); !plan.is_tuned()) return plan;
   if (request.backend == Backend::sm90) return remembered<cheapest_sm90_plan>(request);
-  return sm80_plan(request, remembered<sm80::best_choice>(request));
+  return sm80_plan(request, remembered<sm80::best_launches>(request));
 }
 
 std::vector<MatmulPlan> all_plans(const Request& request) {
@@ -198,8 +198,8 @@ std::vector<MatmulPlan> all_plans(const Request& request) {
   if (request.backend == Backend::sm90) {
     for_each_sm90_plan(request, [&](const MatmulPlan& plan) { plans.push_back(plan); });
   } else {
-    for (const auto& choice : sm80::all_choices(request))
-      plans.push_back(sm80_plan(request, choice));
+    for (const auto& launches : sm80::all_launches(request))
+      plans.push_back(sm80_plan(request, launches));
   }
   return plans;
 }
@@ -232,7 +232,7 @@ std::string describe(const KernelShape& shape) {
 
 std::string describe(const MatmulPlan& plan) {
   if (!plan.is_tuned()) return describe_untuned(plan);
-  if (plan.backend == Backend::sm80) return describe(plan.sm80, plan.blocks);
+  if (plan.backend == Backend::sm80) return describe(plan.sm80, plan.blocks, plan.tail);
   std::ostringstream text;
   const Choice& choice = plan.choice;
   constexpr std::array kMulticastNames = {"none", "tokens", "weights"};

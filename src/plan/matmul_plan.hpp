@@ -32,6 +32,7 @@ struct Choice {
 struct MatmulPlan : Route {
   Choice choice{};  ///< For sm90.
   sm80::Choice sm80{};
+  sm80::Tail tail{};
 };
 
 /// The plan that the cost model expects to be fastest.

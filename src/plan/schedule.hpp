@@ -36,6 +36,7 @@ struct TileGrid {
   int token_tiles = 0;
   int channel_tiles = 0;
   int k_blocks = 0;
+  int first_channel = 0;
 
   static constexpr TileGrid of(int tile_tokens, int tile_channels, int m, int n, int k) {
     return {.m = m,
@@ -61,7 +62,7 @@ struct TileGrid {
     const int tokens_left = m > first_token ? m - first_token : 0;
     return {.first_token = first_token,
             .tokens = tokens_left < tile_tokens ? tokens_left : tile_tokens,
-            .first_channel = channel_tile * tile_channels,
+            .first_channel = first_channel + channel_tile * tile_channels,
             .first_block = 0,
             .end_block = k_blocks};
   }

@@ -70,7 +70,7 @@ void check_coverage(const TileGrid& grid, int n, const std::vector<Tiles>& block
       ASSERT_EQ(tile.tokens, std::clamp(grid.m - tile.first_token, 0, grid.tile_tokens));
       if (tile.tokens == 0 || tile.first_channel >= n) continue;
       int& k = reached.at(tile.first_token / grid.tile_tokens * grid.channel_tiles +
-                          tile.first_channel / grid.tile_channels);
+                          (tile.first_channel - grid.first_channel) / grid.tile_channels);
       ASSERT_EQ(tile.first_block, k);
       k = tile.end_block;
     }
@@ -149,19 +149,31 @@ TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
   EXPECT_EQ(std::ssize(kernels), kKernelCount);
 }
 
-void check_sm80_plan(const Request& request, int max_sms, const MatmulPlan& plan) {
-  const sm80::Choice& choice = plan.sm80;
+void check_sm80_launch(const Request& request, int max_sms, const sm80::Choice& choice,
+                       int blocks) {
   const sm80::Layout layout = choice.layout();
-  EXPECT_TRUE(plan.backend == Backend::sm80 && plan.is_tuned());
   EXPECT_LE(choice.shared_bytes(), request.shared_bytes - 1024);
   EXPECT_LE(choice.warps() * kWarpSize * choice.shape().registers(), 64 * 1024);
   EXPECT_TRUE(layout.in_flight >= 1 && layout.in_flight <= choice.shape().most_in_flight());
   // The swizzle works on whole addresses.
   EXPECT_EQ((layout.ring_offset | layout.stage_bytes) % sm80::kBankBytes, 0);
-  EXPECT_TRUE(!request.capped || (plan.blocks <= max_sms && resident_blocks(request, choice) == 1));
+  EXPECT_TRUE(!request.capped || (blocks <= max_sms && resident_blocks(request, choice) == 1));
   EXPECT_TRUE(!request.batch_invariant || choice.split == 1);
   EXPECT_TRUE(choice.shape().is_w4a8() ||
               blocks_hold(choice.shape().k_per_scale, request.block_cols, request.k));
+  EXPECT_TRUE(blocks_hold(choice.shape().channels_per_scale, request.block_rows, request.n));
+}
+
+void check_sm80_coverage(const Request& request, const MatmulPlan& plan) {
+  const int tail_start = request.n - plan.tail.channels;
+  const TileGrid grid = sm80::grid_of(plan.sm80, request.m, tail_start, request.k);
+  check_coverage(grid, tail_start, tiles_of_each_block(grid, plan));
+  if (plan.tail.channels == 0) return;
+  EXPECT_EQ(tail_start % grid.tile_channels, 0);  // Or both launches would write some channels.
+  MatmulPlan second = plan;
+  second.blocks = plan.tail.blocks;
+  const auto tail = sm80::grid_of(plan.tail.choice, request.m, request.n, request.k, tail_start);
+  check_coverage(tail, request.n, tiles_of_each_block(tail, second));
 }
 
 TEST(Sm80Planner, OffersOnlyPlansThatFitTheGpuAndCoverTheProblem) {
@@ -170,15 +182,28 @@ TEST(Sm80Planner, OffersOnlyPlansThatFitTheGpuAndCoverTheProblem) {
       [&](const Request& request, int max_sms) {
         for (const MatmulPlan& plan : all_plans(request)) {
           SCOPED_TRACE(describe(plan));
-          check_sm80_plan(request, max_sms, plan);
+          ASSERT_TRUE(plan.backend == Backend::sm80 && plan.is_tuned());
+          check_sm80_launch(request, max_sms, plan.sm80, plan.blocks);
+          if (plan.tail.channels > 0) {
+            check_sm80_launch(request, max_sms, plan.tail.choice, plan.tail.blocks);
+            check_sm80_coverage(request, plan);
+          }
           kernels.insert(plan.sm80.kernel);
         }
-        const MatmulPlan best = best_plan(request);
-        const TileGrid grid = sm80::grid_of(best.sm80, request.m, request.n, request.k);
-        check_coverage(grid, request.n, tiles_of_each_block(grid, best));
+        check_sm80_coverage(request, best_plan(request));
       },
       Backend::sm80);
   EXPECT_EQ(std::ssize(kernels), std::ranges::count(sm80::kKernels, false, &sm80::Kernel::grouped));
+}
+
+TEST(Sm80Planner, TakesATailOnlyWhereAWaveWouldBeMostlyEmpty) {
+  const auto tail_of = [](int n) {
+    const Target a100{Backend::sm80, 108, 164 * 1024};
+    return best_plan(MatmulProblem::of_shape(36LL * 128, n, 8192), a100).tail.channels;
+  };
+  EXPECT_EQ(tail_of(6 * 256), 0);
+  EXPECT_EQ(tail_of(6 * 256 + 40), 40);
+  EXPECT_EQ(tail_of(9 * 256 - 40), 0);
 }
 
 TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {

@@ -95,6 +95,26 @@ def test_a_scale_of_zero():
     assert_every_plan_gives(product(a, b).bfloat16().cpu(), a, b, None, 1)
 
 
+@pytest.mark.parametrize(
+    "gpu_backend", [pytest.param("sm80", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("block", [(96, 128), (48, 128), None])
+def test_a_second_launch_takes_the_last_channels(gpu_backend, block):
+    """They start inside a block of scales."""
+    if block is None:
+        case = Product(130, 552, 256, "cuda", bias=True)
+        a, b, bias, want = case.a, case.b, case.bias, case.expected(torch.bfloat16)
+    else:
+        a, b = operands(130, 552, 256, "cuda", block)
+        bias = integer_bias(552, "cuda")
+        want = product(a, b, bias).bfloat16()
+    plans = [plan for plan in all_plans(a, b, max_sms=4) if "the last 40" in plan.description]
+    assert plans
+    for plan in plans:
+        got = plan.run(a, b, torch.full_like(want, torch.nan), bias)
+        assert torch.equal(got.cpu(), want.cpu()), plan.description
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(

@@ -90,6 +90,51 @@ double predict_microseconds(const Request& request, const Choice& choice) {
   return longest + kEachByteInFlight * bytes_in_flight;
 }
 
+Request with_channels(Request request, int channels) {
+  request.n = channels;
+  return request;
+}
+
+double predict_launches(const Request& request, const Launches& launches) {
+  constexpr double kSecondLaunch = 4;
+  constexpr double kMargin = 1.02;  // A smaller gain is within the model's error.
+  const auto& [main, tail] = launches;
+  if (tail.channels == 0) return predict_microseconds(request, main);
+  const double both =
+      predict_microseconds(with_channels(request, request.n - tail.channels), main) +
+      predict_microseconds(with_channels(request, tail.channels), tail.choice);
+  return kMargin * both + kSecondLaunch;
+}
+
+Choice fastest(const Request& request, const std::vector<Choice>& choices) {
+  return std::ranges::min(
+      choices, {}, [&](const Choice& choice) { return predict_microseconds(request, choice); });
+}
+
+/// The channels that do not fit in whole waves. A wave of smaller tiles is too short to matter.
+int channels_left_over(const Request& request, const Choice& choice) {
+  constexpr int kLargeTileTokens = 128;
+  if (choice.shape().tokens < kLargeTileTokens) return 0;
+  const TileGrid grid = grid_of(choice, request.m, request.n, request.k);
+  const int tiles = grid.paired_tiles(Multicast::none);
+  const int in_last_wave = tiles % request.sms;
+  const int columns = grid.channel_tiles - ceil_div(in_last_wave, grid.token_tiles);
+  return columns > 0 && in_last_wave > 0 ? request.n - columns * grid.tile_channels : 0;
+}
+
+void describe(const Choice& choice, int blocks, std::ostream& text) {
+  const Kernel& kernel = choice.shape();
+  text << "tile=" << kernel.tokens << 'x' << kernel.channels;
+  if (kernel.is_w4a8()) {
+    text << " w4a8";
+  } else {
+    text << " scales=" << kernel.channels_per_scale << 'x' << kernel.k_per_scale;
+  }
+  if (kernel.rescales) text << " rescaling";
+  text << " split=" << choice.split << " stages=" << choice.stages << " blocks=" << blocks
+       << " shared=" << choice.shared_bytes();
+}
+
 }  // namespace
 
 std::vector<Choice> all_choices(const Request& request) {
@@ -111,14 +156,38 @@ std::vector<Choice> all_choices(const Request& request) {
   return choices;
 }
 
-Choice best_choice(const Request& request) {
-  return std::ranges::min(all_choices(request), {}, [&](const Choice& choice) {
-    return predict_microseconds(request, choice);
+Choice best_choice(const Request& request) { return fastest(request, all_choices(request)); }
+
+std::vector<Launches> all_launches(const Request& request) {
+  // A tail takes one of these too: its own width says nothing of where the weights' blocks end.
+  const std::vector<Choice> choices = all_choices(request);
+  std::vector<Launches> launches;
+  for (const Choice& main : choices) {
+    launches.push_back({main, {}});
+    if (const int channels = channels_left_over(request, main); channels > 0) {
+      const Choice tail = fastest(with_channels(request, channels), choices);
+      launches.push_back({main, {channels, tail, blocks_for(request, tail, channels)}});
+    }
+  }
+  return launches;
+}
+
+Launches best_launches(const Request& request) {
+  return std::ranges::min(all_launches(request), {}, [&](const Launches& launches) {
+    return predict_launches(request, launches);
   });
 }
 
-TileGrid grid_of(const Choice& choice, int m, int n, int k) {
-  return TileGrid::of(choice.shape().tokens, choice.shape().channels, m, n, k);
+TileGrid grid_of(const Choice& choice, int m, int n, int k, int first_channel) {
+  const Kernel& kernel = choice.shape();
+  TileGrid grid = TileGrid::of(kernel.tokens, kernel.channels, m, n - first_channel, k);
+  grid.first_channel = first_channel;
+  return grid;
+}
+
+int blocks_for(const Request& request, const Choice& choice, int channels) {
+  const TileGrid grid = grid_of(choice, request.m, channels, request.k);
+  return Route::of(request, grid.paired_tiles(Multicast::none)).blocks;
 }
 
 int resident_blocks(const Request& request, const Choice& choice) {
@@ -127,19 +196,15 @@ int resident_blocks(const Request& request, const Choice& choice) {
   return std::max(1, std::min(choice.shape().resident_warps() / choice.warps(), by_memory));
 }
 
-std::string describe(const Choice& choice, int blocks) {
-  const Kernel& kernel = choice.shape();
+std::string describe(const Choice& choice, int blocks, const Tail& tail) {
   std::ostringstream text;
-  text << "sm80 " << (kernel.grouped ? "grouped" : "pipelined") << " tile=" << kernel.tokens << 'x'
-       << kernel.channels;
-  if (kernel.is_w4a8()) {
-    text << " w4a8";
-  } else {
-    text << " scales=" << kernel.channels_per_scale << 'x' << kernel.k_per_scale;
+  text << "sm80 " << (choice.shape().grouped ? "grouped " : "pipelined ");
+  describe(choice, blocks, text);
+  text << " workspace=0";
+  if (tail.channels > 0) {
+    text << ", then the last " << tail.channels << " channels with ";
+    describe(tail.choice, tail.blocks, text);
   }
-  if (kernel.rescales) text << " rescaling";
-  text << " split=" << choice.split << " stages=" << choice.stages << " blocks=" << blocks
-       << " shared=" << choice.shared_bytes() << " workspace=0";
   return text.str();
 }
 

@@ -147,4 +147,11 @@ struct Choice {
   }
 };
 
+/// Channels that would leave most of a wave of large tiles empty get a launch of their own.
+struct Tail {
+  int channels = 0;  ///< The last ones. With 0 there is no such launch.
+  Choice choice{};
+  int blocks = 0;
+};
+
 }  // namespace octavo::plan::sm80
