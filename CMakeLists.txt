@@ -90,6 +90,7 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/sm90/grouped/kernel.cu
     src/cuda/sm90/persistent.cu
     src/cuda/sm90/split_k.cu
+    src/cuda/sm90/unswapped_split.cu
     src/cuda/sm90/w4a8/kernel.cu)
   target_sources(octavo PRIVATE
     src/cuda/runtime/device.cpp

@@ -31,12 +31,11 @@ struct Shape {
   std::vector<Sample> samples;
 };
 
-constexpr std::array<std::pair<const char*, float Calibration::*>, 5> kShared = {{
+constexpr std::array<std::pair<const char*, float Calibration::*>, 4> kShared = {{
     {"memory_bytes", &Calibration::memory_bytes},
     {"rereading", &Calibration::rereading},
     {"latency", &Calibration::latency},
-    {"reduction_by_rank", &Calibration::reduction_by_rank},
-    {"reduction_by_size", &Calibration::reduction_by_size},
+    {"summing_by_rank", &Calibration::summing_by_rank},
 }};
 
 /// Plans that the planner no longer offers are left out.
@@ -117,7 +116,9 @@ Calibration fit(const std::vector<Shape>& shapes, Calibration best, int iteratio
     if (!is_swept(kKernels.at(index).format)) continue;
     Calibration::Kernel& kernel = trial.kernels.at(index);
     parameters.insert(parameters.end(), {&kernel.launch, &kernel.tile, &kernel.stage});
-    if (kKernels.at(index).splits()) parameters.push_back(&kernel.crowding);
+    if (kKernels.at(index).splits()) {
+      parameters.insert(parameters.end(), {&kernel.crowding, &kernel.summing});
+    }
   }
   if (is_swept(Format::fp8)) {
     for (Calibration::Pairing& pairing : trial.pairings) {
@@ -158,9 +159,9 @@ void print(const Calibration& calibration) {
   }
   std::cout << "    }},\n    .kernels = {{\n";
   for (int index = 0; index < kKernelCount; ++index) {
-    const auto [launch, tile, stage, crowding] = calibration.kernels.at(index);
+    const auto [launch, tile, stage, crowding, summing] = calibration.kernels.at(index);
     std::cout << "        {" << launch << "F, " << tile << "F, " << stage << "F, " << crowding
-              << "F},  // " << describe(kKernels.at(index)) << '\n';
+              << "F, " << summing << "F},  // " << describe(kKernels.at(index)) << '\n';
   }
   std::cout
       << "    }},\n};\n// NOLINTEND(modernize-use-std-numbers)\n\n}  // namespace octavo::plan\n";

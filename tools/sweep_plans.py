@@ -40,8 +40,8 @@ def is_plausible(plan: Plan, m: int, n: int) -> bool:
     tokens, channels = map(int, re.findall(r"tile=(\d+)x(\d+)", plan.description)[0])
     if "scales=1x" in plan.description:
         return m <= 512 or tokens > 64
-    if "split_k" in plan.description:
-        return m <= 6 * tokens and tokens <= max(16, 2.2 * m)
+    if "split_k" in plan.description and "unswapped" not in plan.description:
+        return m <= (6 if tokens <= 64 else 12) * tokens and tokens <= max(16, 2.2 * m)
     many_waves = m * n > 6 * 132 * tokens * channels
     return tokens <= max(64, 2 * m) and not (many_waves and m > 128 and tokens * channels < 12288)
 

@@ -61,8 +61,7 @@ float predict_microseconds(const Request& request, const MatmulPlan& plan,
 
   float fixed = pairing.launch;
   if (choice.split > 1) {
-    fixed += calibration.reduction_by_rank * real(choice.split) +
-             calibration.reduction_by_size * real(fragment_count(shape) * jobs_per_sm);
+    fixed += calibration.summing_by_rank * real(choice.split) + kernel.summing * real(jobs_per_sm);
   }
   return fixed +
          bottleneck({kernel.launch + multiplying * slowdown, memory, l2 + calibration.latency});

@@ -15,6 +15,7 @@ struct Calibration {
     float tile;      ///< Each further tile's epilogue.
     float stage;     ///< One stage on one SM, with memory no obstacle.
     float crowding;  ///< The share of that which each further resident block adds.
+    float summing;   ///< To add up a tile whose K range is split.
   };
 
   /// What depends on the kind of multicast.
@@ -24,11 +25,10 @@ struct Calibration {
     float throttle;  ///< How much the clock drops when all SMs multiply for long.
   };
 
-  float memory_bytes;       ///< Each microsecond, for the whole device.
-  float rereading;          ///< The share of weights that split-K reads again for more tokens.
-  float latency;            ///< Before L2 delivers anything.
-  float reduction_by_rank;  ///< The cost of splitting K: for each block of the cluster,
-  float reduction_by_size;  ///< and for each fragment of the tile.
+  float memory_bytes;     ///< Each microsecond, for the whole device.
+  float rereading;        ///< The share of weights that split-K reads again for more tokens.
+  float latency;          ///< Before L2 delivers anything.
+  float summing_by_rank;  ///< For each block that shares a K range.
   std::array<Pairing, 3> pairings;  ///< In the order of `Multicast`.
   std::array<Kernel, kKernelCount> kernels;
 };

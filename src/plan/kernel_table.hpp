@@ -34,6 +34,7 @@ struct KernelShape {
   int channels_per_scale;  ///< Neighbouring channels that must share a scale.
   int k_per_scale;         ///< Values of K summed between two scalings.
   Format format = Format::fp8;
+  bool keeps_token_rows = false;  ///< A split-K tile that is not swapped.
 
   bool operator==(const KernelShape&) const = default;
 
@@ -45,7 +46,7 @@ struct KernelShape {
 
   /// Whether channels, and not tokens, take wgmma's rows: the side that is 64 high, and the only
   /// one that can come from registers.
-  constexpr bool swapped() const { return splits() || is_w4a8(); }
+  constexpr bool swapped() const { return (splits() && !keeps_token_rows) || is_w4a8(); }
   constexpr int rows() const { return swapped() ? channels : tokens; }
   constexpr int cols() const { return swapped() ? tokens : channels; }
 
@@ -88,8 +89,10 @@ struct KernelShape {
     return registers() * (consumers() + 1) > kRegistersPerLane;
   }
 
+  constexpr bool has_courier() const { return !splits() && !swapped(); }
+
   constexpr int threads() const {
-    const int others = swapped() ? 2 : 3;  // The producers, and a courier.
+    const int others = has_courier() ? 3 : 2;  // There are two producers.
     return (consumer_warps() + (trades_registers() ? kWarpsPerGroup : others)) * kWarpSize;
   }
 
@@ -110,27 +113,56 @@ constexpr KernelShape fine(Family family, int tokens, int channels, int k_per_sc
   return {family, tokens, channels, 1, k_per_scale};
 }
 
+/// For enough tokens to fill wgmma's rows, but too few tiles to fill the SMs.
+constexpr KernelShape unswapped_split(int tokens, int channels) {
+  KernelShape shape = coarse(Family::split_k, tokens, channels);
+  shape.keeps_token_rows = true;
+  return shape;
+}
+
 constexpr KernelShape w4a8_tile(Family family, int tokens) {
   return {family, tokens, 128, 1, kBlockK, Format::w4a8};
 }
 
 inline constexpr std::array kKernels = {
-    coarse(Family::persistent, 256, 128),   coarse(Family::persistent, 192, 128),
-    coarse(Family::persistent, 128, 192),   coarse(Family::persistent, 128, 176),
-    coarse(Family::persistent, 128, 160),   coarse(Family::persistent, 128, 128),
-    coarse(Family::persistent, 128, 96),    coarse(Family::persistent, 128, 64),
-    coarse(Family::persistent, 64, 128),    coarse(Family::persistent, 64, 96),
-    coarse(Family::persistent, 64, 64),     coarse(Family::split_k, 8, 64),
-    coarse(Family::split_k, 16, 64),        coarse(Family::split_k, 32, 64),
-    coarse(Family::split_k, 48, 64),        coarse(Family::split_k, 64, 64),
-    coarse(Family::split_k, 64, 128),       fine(Family::persistent, 128, 128, 128),
-    fine(Family::persistent, 128, 128, 64), fine(Family::persistent, 128, 128, 32),
-    fine(Family::split_k, 16, 64, 128),     fine(Family::split_k, 16, 64, 64),
-    fine(Family::split_k, 16, 64, 32),      w4a8_tile(Family::persistent, 256),
-    w4a8_tile(Family::persistent, 192),     w4a8_tile(Family::persistent, 128),
-    w4a8_tile(Family::split_k, 8),          w4a8_tile(Family::split_k, 16),
-    w4a8_tile(Family::split_k, 32),         w4a8_tile(Family::split_k, 64),
+    coarse(Family::persistent, 256, 128),
+    coarse(Family::persistent, 192, 128),
+    coarse(Family::persistent, 128, 192),
+    coarse(Family::persistent, 128, 176),
+    coarse(Family::persistent, 128, 160),
+    coarse(Family::persistent, 128, 128),
+    coarse(Family::persistent, 64, 128),
+    coarse(Family::persistent, 64, 96),
+    coarse(Family::persistent, 64, 64),
+    coarse(Family::split_k, 8, 64),
+    coarse(Family::split_k, 16, 64),
+    coarse(Family::split_k, 32, 64),
+    coarse(Family::split_k, 48, 64),
+    unswapped_split(64, 64),
+    unswapped_split(64, 128),
+    unswapped_split(128, 64),
+    unswapped_split(128, 96),
+    unswapped_split(128, 192),
+    unswapped_split(192, 128),
+    fine(Family::persistent, 128, 128, 128),
+    fine(Family::persistent, 128, 128, 64),
+    fine(Family::persistent, 128, 128, 32),
+    fine(Family::split_k, 16, 64, 128),
+    fine(Family::split_k, 16, 64, 64),
+    fine(Family::split_k, 16, 64, 32),
+    w4a8_tile(Family::persistent, 256),
+    w4a8_tile(Family::persistent, 192),
+    w4a8_tile(Family::persistent, 128),
+    w4a8_tile(Family::split_k, 8),
+    w4a8_tile(Family::split_k, 16),
+    w4a8_tile(Family::split_k, 32),
+    w4a8_tile(Family::split_k, 48),
+    w4a8_tile(Family::split_k, 64),
+    w4a8_tile(Family::split_k, 80),
+    w4a8_tile(Family::split_k, 96),
     w4a8_tile(Family::split_k, 128),
+    w4a8_tile(Family::split_k, 160),
+    w4a8_tile(Family::split_k, 192),
 };
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

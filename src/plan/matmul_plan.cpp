@@ -70,6 +70,7 @@ int useful_stages(const KernelShape& shape, int streams, int steps) {
 /// beside a lone one.
 int split_k_stages(const Request& request, const Choice& choice, const TileGrid& grid) {
   constexpr int kShallowest = 3;
+  constexpr int kStagesInStep = 6;  // More are slower where several blocks read the same weights.
   const KernelShape& shape = choice.shape();
   const int split = choice.split;
   const int steps = ceil_div(grid.k_blocks, split);
@@ -78,7 +79,9 @@ int split_k_stages(const Request& request, const Choice& choice, const TileGrid&
     return deepest_ring(choice, 2) + 1;
   }
   const int resident = std::min(std::max(2, ceil_div(blocks, request.sms)), shape.max_resident());
-  const int useful = useful_stages(shape, grid.channel_tiles * split, steps);
+  const bool shares_weights = !shape.swapped() && grid.token_tiles > 1;
+  const int useful =
+      shares_weights ? kStagesInStep : useful_stages(shape, grid.channel_tiles * split, steps);
   // Two at least: the mainloop waits for one stage before it releases the last.
   return std::max(deepest_ring(choice, resident, useful), std::clamp(steps, 2, kShallowest));
 }
@@ -96,6 +99,13 @@ void for_each_persistent(const Request& request, int kernel, const TileGrid& gri
   }
 }
 
+/// Such a tile is of use only in a single wave, and with tokens for every warpgroup.
+bool fits_unswapped(const Request& request, const Choice& choice, int blocks) {
+  const KernelShape& shape = choice.shape();
+  return blocks <= shape.max_resident() * reachable_sms(request, choice.split) &&
+         request.m > shape.tokens - kSlabRows && choice.layout().bytes <= kMaxSharedBytes;
+}
+
 template <class Visit>
 void for_each_split_k(const Request& request, int kernel, const TileGrid& grid, Visit visit) {
   constexpr int kMostSplitBlocksPerSm = 3;
@@ -107,7 +117,7 @@ void for_each_split_k(const Request& request, int kernel, const TileGrid& grid, 
     if (request.capped && blocks > request.sms) break;
     Choice choice{.kernel = kernel, .split = split, .k_blocks = grid.k_blocks};
     choice.stages = split_k_stages(request, choice, grid);
-    visit(choice, blocks);
+    if (choice.shape().swapped() || fits_unswapped(request, choice, blocks)) visit(choice, blocks);
     if (blocks > kMostSplitBlocksPerSm * request.sms - tiles) break;
   }
 }
@@ -135,7 +145,8 @@ MatmulPlan paired_if_free(const Request& request, const MatmulPlan& plan, float 
   constexpr float kLongMicroseconds = 50;
   const Choice& choice = plan.choice;
   const KernelShape& shape = choice.shape();
-  if (choice.cluster() > 1 || !shape.is_large() || microseconds < kLongMicroseconds) return plan;
+  const bool can_pair = !shape.splits() && choice.multicast == Multicast::none;
+  if (!can_pair || !shape.is_large() || microseconds < kLongMicroseconds) return plan;
   const TileGrid grid = TileGrid::of(shape, request.m, request.n, request.k);
   const auto waves = [&](Multicast multicast, int blocks) {
     return ceil_div(grid.paired_tiles(multicast), blocks);
@@ -227,6 +238,7 @@ std::string describe(const KernelShape& shape) {
        << shape.channels;
   if (shape.is_w4a8()) return text.str() + " w4a8";
   text << " scales=" << shape.channels_per_scale << 'x' << shape.k_per_scale;
+  if (shape.keeps_token_rows) text << " unswapped";
   return text.str();
 }
 

@@ -81,16 +81,19 @@ inline int band_height(const TileGrid& grid, int stacked) {
 /// Deals out units, each a tile or a multicast pair of tiles, to the clusters in turn. An odd tile
 /// is paired with one beyond the edge, so that both blocks of a pair take the same steps.
 ///
-/// Units run down a band of tokens and then across.
+/// Units run down a band of tokens and then across, so that neighbours read the same weights. In a
+/// single wave of pairs that share their weights, neighbours gain more by sharing their tokens.
 class PersistentSchedule {
  public:
-  PersistentSchedule(const TileGrid& grid, Multicast multicast)
+  PersistentSchedule(const TileGrid& grid, Multicast multicast, int blocks)
       : grid_(grid),
         token_pair_(multicast == Multicast::weights ? 1 : 0),
         channel_pair_(multicast == Multicast::tokens ? 1 : 0) {
     const int height = ceil_div(grid.token_tiles, 1 << token_pair_);
     const int width = ceil_div(grid.channel_tiles, 1 << channel_pair_);
-    const int even_height = ceil_div(height, ceil_div(height, band_height(grid, 1 << token_pair_)));
+    const bool runs_across = token_pair_ == 1 && grid.paired_tiles(multicast) <= blocks;
+    const int most_height = runs_across ? 1 : band_height(grid, 1 << token_pair_);
+    const int even_height = ceil_div(height, ceil_div(height, most_height));
     units_ = height * width;
     band_units_ = Divisor(even_height * width);
     band_height_ = Divisor(even_height);

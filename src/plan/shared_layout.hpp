@@ -51,7 +51,7 @@ constexpr int stages_per_slot(const KernelShape& shape) {
 constexpr int slot_bytes(const KernelShape& shape) {
   if (shape.is_w4a8()) return 2 * shape.channels;
   const int bytes = (shape.tokens + channel_scale_count(shape)) * steps_per_slot(shape) * 4;
-  return shape.splits() ? bytes : round_up(bytes, 32 * steps_per_slot(shape));
+  return shape.swapped() ? bytes : round_up(bytes, 32 * steps_per_slot(shape));
 }
 
 /// The most slots that a run of stages refers to. Each tile starts a slot, so its last may be
@@ -96,11 +96,24 @@ constexpr int fragment_count(const KernelShape& shape) {
   return shape.rows() / kWarpRows * (shape.cols() / kFragmentCols);
 }
 
+/// A warp's sums leave in so many *turns*: of `kTurnTokens` if it is swapped, or else of a panel.
+constexpr int turn_count(const KernelShape& shape) {
+  return shape.swapped() ? ceil_div(shape.tokens, kTurnTokens) : panels_per_tile(shape);
+}
+
+/// Each turn's sums go to one block of the cluster, which has a place for every other's.
+constexpr int turn_inbox_bytes(const KernelShape& shape, int split) {
+  const int owned = ceil_div(shape.consumer_warps() * turn_count(shape), split);
+  const int cols = shape.swapped() ? std::min(shape.tokens, kTurnTokens) : panel_cols(shape);
+  return owned * (split - 1) * cols / kFragmentCols * kFragmentBytes;
+}
+
 /// The stages come first: they and the panels after them need 1024-byte alignment to swizzle.
 struct SharedLayout {
   int stages = 0;
-  int panels = 0;           ///< Output panels for each consumer warp (not FP8 split-K).
-  int epilogue_offset = 0;  ///< The panels, then the split-K inbox.
+  int panels = 0;  ///< Output panels for each consumer warp, where the kernel has any.
+  int panels_offset = 0;
+  int inbox_offset = 0;  ///< Where a split cluster's sums meet.
   int scales_offset = 0;
   int barriers_offset = 0;  ///< Full and empty for each stage, then the inbox's, and padding.
   int handover_offset = 0;  ///< Two barriers for each warpgroup that has a courier.
@@ -112,28 +125,30 @@ struct SharedLayout {
 constexpr SharedLayout shared_layout(const KernelShape& shape, int k_blocks, int stages, int split,
                                      int queue_bytes = 0) {
   SharedLayout layout{.stages = stages};
-  layout.epilogue_offset = stages * stage_bytes(shape);
+  const int ring_bytes = stages * stage_bytes(shape);
   const int scale_bytes = slot_count(shape, stages, k_blocks) * slot_bytes(shape);
-  const int handover_bytes = shape.swapped() ? 0 : 2 * shape.consumers() * 8;
+  const int handover_bytes = shape.has_courier() ? 2 * shape.consumers() * 8 : 0;
   const int barrier_bytes = (2 * stages + 2) * 8 + handover_bytes;
 
-  int epilogue_bytes = 0;
+  const int bytes_per_panel = shape.consumer_warps() * panel_bytes(shape);
+  layout.panels_offset = ring_bytes;
+  int inbox_bytes = 0;
   if (shape.is_w4a8()) {
-    // Each turn's sums go to one block of the cluster, which has a place for every other's.
-    const int owned = ceil_div(shape.consumer_warps() * ceil_div(shape.tokens, kTurnTokens), split);
-    const int turn_bytes = std::min(shape.tokens, kTurnTokens) / kFragmentCols * kFragmentBytes;
     layout.panels = 1;
-    epilogue_bytes = shape.consumer_warps() * panel_bytes(shape) + owned * (split - 1) * turn_bytes;
-  } else if (shape.family == Family::persistent) {
-    const int spare =
-        kMaxSharedBytes - layout.epilogue_offset - scale_bytes - barrier_bytes - queue_bytes;
-    const int bytes_per_panel = shape.consumer_warps() * panel_bytes(shape);
+    inbox_bytes = turn_inbox_bytes(shape, split);
+  } else if (!shape.splits()) {
+    const int spare = kMaxSharedBytes - ring_bytes - scale_bytes - barrier_bytes - queue_bytes;
     layout.panels = std::clamp(spare / bytes_per_panel, 1, panels_per_tile(shape));
-    epilogue_bytes = layout.panels * bytes_per_panel;
+  } else if (!shape.swapped()) {
+    layout.panels = panels_per_tile(shape);
+    layout.panels_offset = 0;  // With no tile to follow, they can take the ring's place.
+    inbox_bytes = turn_inbox_bytes(shape, split);
   } else if (split > 1) {
-    epilogue_bytes = round_up(fragment_count(shape), split) * kFragmentBytes;
+    inbox_bytes = round_up(fragment_count(shape), split) * kFragmentBytes;
   }
-  layout.scales_offset = layout.epilogue_offset + epilogue_bytes;
+  layout.inbox_offset =
+      std::max(ring_bytes, layout.panels_offset + layout.panels * bytes_per_panel);
+  layout.scales_offset = layout.inbox_offset + inbox_bytes;
   layout.barriers_offset = layout.scales_offset + scale_bytes;
   layout.queue_offset = layout.barriers_offset + barrier_bytes;
   layout.handover_offset = layout.queue_offset - handover_bytes;

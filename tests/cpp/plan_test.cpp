@@ -8,6 +8,7 @@
 #include <random>
 #include <ranges>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "plan/cost_model.hpp"
@@ -51,7 +52,7 @@ std::vector<Tiles> tiles_of_each_block(const TileGrid& grid, const MatmulPlan& p
     if (plan.backend == Backend::sm90 && plan.choice.shape().splits()) {
       blocks[block] = {SplitKSchedule(grid, plan.choice.split).tile(block)};
     } else {
-      PersistentSchedule(grid, plan.choice.multicast)
+      PersistentSchedule(grid, plan.choice.multicast, plan.blocks)
           .for_each_tile(block, plan.blocks,
                          [&](const Tile& tile) { blocks[block].push_back(tile); });
     }
@@ -137,7 +138,8 @@ TEST(Planner, OffersOnlyPlansThatFitAndObeyTheOptions) {
       kernels.insert(plan.choice.kernel);
       EXPECT_LE(layout.bytes, kMaxSharedBytes);
       EXPECT_GE(layout.stages, 2);
-      EXPECT_EQ(layout.epilogue_offset % 1024, 0);
+      EXPECT_EQ(layout.panels_offset % 1024, 0);
+      EXPECT_EQ(layout.inbox_offset % 16, 0);
       EXPECT_EQ(layout.scales_offset % 256, 0);
       EXPECT_EQ(layout.barriers_offset % 8, 0);
       EXPECT_TRUE(!request.capped || (plan.blocks <= max_sms && !plan.overlaps));
@@ -221,6 +223,19 @@ TEST(Planner, ChoosesTheCheapestPlanWhetherRememberedOrNot) {
       EXPECT_EQ(describe(best), describe(cheapest));
     }
   });
+}
+
+/// The other tests vouch only for those that are offered.
+TEST(Planner, ChoosesAPlanThatItOffers) {
+  for (int m = 200; m < 3000; m += 53) {
+    for (const int n : {512, 1024, 1536, 3072, 7168}) {
+      const Request request = Request::of(MatmulProblem::of_shape(m, n, 18432), kH100);
+      const std::string best = describe(best_plan(request));
+      EXPECT_TRUE(std::ranges::any_of(all_plans(request), [&](const MatmulPlan& plan) {
+        return describe(plan) == best;
+      })) << best;
+    }
+  }
 }
 
 TEST(Planner, PairsLargeTilesInLongRuns) {

@@ -77,6 +77,7 @@ def test_any_layout_matmul():
     [
         (5, 72, 3088, torch.bfloat16, 0),  # Every split, laps of the ring, and a short end of K.
         (70, 131, 256, torch.float32, 0),  # An output that TMA cannot write.
+        (130, 200, 3072, torch.bfloat16, 0),  # Large tiles split K, and TMA brings their scales.
         (264, 392, 656, torch.float16, 2),  # Many tiles a block, and odd tiles in pairs.
     ],
 )

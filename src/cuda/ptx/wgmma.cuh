@@ -82,10 +82,8 @@ __device__ __forceinline__ void grow_registers() {
 #define OCTAVO_NAMES_32 OCTAVO_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define OCTAVO_NAMES_48 OCTAVO_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define OCTAVO_NAMES_64 OCTAVO_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define OCTAVO_NAMES_96                                                           \
-  OCTAVO_NAMES_64                                                                 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
-  "%47"
+#define OCTAVO_NAMES_80 OCTAVO_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define OCTAVO_NAMES_96 OCTAVO_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define OCTAVO_NAMES_128                                                          \
   OCTAVO_NAMES_96                                                                 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
@@ -107,8 +105,8 @@ __device__ __forceinline__ void grow_registers() {
 #define OCTAVO_SUMS_32(c) OCTAVO_SUMS_16(c), OCTAVO_FOUR(c, 8), OCTAVO_FOUR(c, 12)
 #define OCTAVO_SUMS_48(c) OCTAVO_SUMS_32(c), OCTAVO_FOUR(c, 16), OCTAVO_FOUR(c, 20)
 #define OCTAVO_SUMS_64(c) OCTAVO_SUMS_48(c), OCTAVO_FOUR(c, 24), OCTAVO_FOUR(c, 28)
-#define OCTAVO_SUMS_96(c) \
-  OCTAVO_SUMS_64(c), OCTAVO_FOUR(c, 32), OCTAVO_FOUR(c, 36), OCTAVO_FOUR(c, 40), OCTAVO_FOUR(c, 44)
+#define OCTAVO_SUMS_80(c) OCTAVO_SUMS_64(c), OCTAVO_FOUR(c, 32), OCTAVO_FOUR(c, 36)
+#define OCTAVO_SUMS_96(c) OCTAVO_SUMS_80(c), OCTAVO_FOUR(c, 40), OCTAVO_FOUR(c, 44)
 #define OCTAVO_SUMS_128(c) \
   OCTAVO_SUMS_96(c), OCTAVO_FOUR(c, 48), OCTAVO_FOUR(c, 52), OCTAVO_FOUR(c, 56), OCTAVO_FOUR(c, 60)
 #define OCTAVO_SUMS_160(c) \
@@ -155,8 +153,12 @@ OCTAVO_WGMMA_FP8(192, "%96, %97", "%98")
   }
 
 OCTAVO_WGMMA_INT8(32, "{%16, %17, %18, %19}, %20")
+OCTAVO_WGMMA_INT8(48, "{%24, %25, %26, %27}, %28")
 OCTAVO_WGMMA_INT8(64, "{%32, %33, %34, %35}, %36")
+OCTAVO_WGMMA_INT8(80, "{%40, %41, %42, %43}, %44")
+OCTAVO_WGMMA_INT8(96, "{%48, %49, %50, %51}, %52")
 OCTAVO_WGMMA_INT8(128, "{%64, %65, %66, %67}, %68")
+OCTAVO_WGMMA_INT8(160, "{%80, %81, %82, %83}, %84")
 OCTAVO_WGMMA_INT8(192, "{%96, %97, %98, %99}, %100")
 OCTAVO_WGMMA_INT8(256, "{%128, %129, %130, %131}, %132")
 

@@ -36,7 +36,7 @@ void run(const auto& problem, const Destination& output, const Schedule& schedul
 void multiply(const auto& problem, const plan::MatmulPlan& plan, const Context& context) {
   const auto run_channels = [&](int first, int end, const plan::sm80::Choice& choice, int blocks) {
     const plan::PersistentSchedule schedule(grid_of(choice, problem.m(), end, problem.k(), first),
-                                            plan::Multicast::none);
+                                            plan::Multicast::none, blocks);
     run(problem, Destination::of(problem.out, problem.bias), schedule, choice, blocks,
         plan.overlaps, context);
   };

@@ -66,7 +66,7 @@ class ClusterEpilogue {
 
   /// It lies apart from the stages, as a peer may finish while this block still multiplies.
   __device__ float4* inbox(int slot, int sender) const {
-    return reinterpret_cast<float4*>(seat_.shared_at(params_.inputs.ring.layout.epilogue_offset)) +
+    return reinterpret_cast<float4*>(seat_.shared_at(params_.inputs.ring.layout.inbox_offset)) +
            (slot * split_.value() + sender) * kWarpSize + seat_.lane;
   }
 

@@ -64,7 +64,7 @@ struct Launch {
   }
 
   plan::SplitKSchedule split_k() const { return {grid, plan.choice.split}; }
-  plan::PersistentSchedule persistent() const { return {grid, plan.choice.multicast}; }
+  plan::PersistentSchedule persistent() const { return {grid, plan.choice.multicast, plan.blocks}; }
 
   void operator()(const auto& params) const {
     const LaunchShape shape{.blocks = plan.blocks,
@@ -120,10 +120,26 @@ sm90::W4A8PersistentParams persistent_params(const W4A8Problem& problem, const L
           problem, launch.persistent()};
 }
 
+void split_and_multiply(const MatmulProblem& problem, const Launch& launch) {
+  const plan::KernelShape& shape = launch.plan.choice.shape();
+  if (shape.swapped()) {
+    launch(split_k_params(problem, launch));
+  } else {
+    launch(sm90::UnswappedSplitParams{launch.inputs,
+                                      sm90::make_panel_output(problem.out, problem.bias, shape),
+                                      sm90::make_token_scale_map(problem, shape),
+                                      Scales::of(problem, shape.k_per_scale), launch.split_k()});
+  }
+}
+
+void split_and_multiply(const W4A8Problem& problem, const Launch& launch) {
+  launch(split_k_params(problem, launch));
+}
+
 void multiply(const auto& problem, const plan::MatmulPlan& plan, const Context& context) {
   const Launch launch = launch_of(problem, plan, context);
   if (plan.choice.shape().splits()) {
-    launch(split_k_params(problem, launch));
+    split_and_multiply(problem, launch);
   } else {
     launch(persistent_params(problem, launch));
   }

@@ -19,14 +19,15 @@ class PanelEpilogue {
       : output_(output), panels_(layout, seat), seat_(seat) {}
 
   /// For the courier, the results stay in the panels.
-  __device__ void store(const plan::Tile& tile, const Sums<T>& sums,
-                        bool for_courier = false) const {
-    if (!output_.aligned_octets) return store_by_quads(tile, sums);
+  __device__ void store(const plan::Tile& tile, const Sums<T>& sums, bool for_courier = false,
+                        Turns turns = {}) const {
+    if (!output_.aligned_octets) return store_by_quads(tile, sums, turns);
     panels_.reclaim();
     with_form(tile, [&](auto form) {
       int next = 0;
 #pragma unroll
       for (int index = 0; index < T::kPanelsPerTile; ++index) {
+        if (!turns.has(index)) continue;
         std::byte* staged = panels_[next];
         next = next + 1 == panels_.count() ? 0 : next + 1;
         fill(staged, index, sums, form);
@@ -133,10 +134,11 @@ class PanelEpilogue {
   }
 
   /// For fp32 and for layouts that TMA cannot write. A panel holds eight rows in fp32.
-  __device__ void store_by_quads(const plan::Tile& tile, const Sums<T>& sums) const {
+  __device__ void store_by_quads(const plan::Tile& tile, const Sums<T>& sums, Turns turns) const {
     auto* staged = reinterpret_cast<float*>(panels_[0]);
 #pragma unroll
     for (int index = 0; index < T::kPanelsPerTile * 2; ++index) {
+      if (!turns.has(index / 2)) continue;
       const int half = index % 2;
       const int slab = index / 2 / T::kPanelsPerSlab;
       const int first_col = index / 2 % T::kPanelsPerSlab * T::kPanelCols;

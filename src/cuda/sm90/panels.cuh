@@ -19,7 +19,7 @@ class Panels {
   __device__ std::byte* operator[](int index) const { return of(seat_.warp, index); }
 
   __device__ std::byte* of(int warp, int index) const {
-    return seat_.shared_at(layout_.epilogue_offset + (warp * count() + index) * T::kPanelBytes);
+    return seat_.shared_at(layout_.panels_offset + (warp * count() + index) * T::kPanelBytes);
   }
 
   /// Waits until TMA has read the panels: before they are reused, and before the block exits.

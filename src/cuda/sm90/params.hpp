@@ -89,6 +89,14 @@ struct SplitKParams {
   plan::SplitKSchedule schedule;
 };
 
+struct UnswappedSplitParams {
+  Inputs inputs;
+  PanelOutput output;
+  TokenScaleMap token_scales;
+  Scales scales;
+  plan::SplitKSchedule schedule;
+};
+
 template <class Out, class Schedule>
 struct W4A8Params {
   Inputs inputs;
@@ -132,6 +140,8 @@ struct GroupedParams {
 void launch_kernel(int kernel, const PersistentParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
+                   const DeviceScope& device, void* stream);
+void launch_kernel(int kernel, const UnswappedSplitParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 void launch_kernel(int kernel, const QuantizingParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);

@@ -54,13 +54,13 @@ class Pipeline {
 
   /// Floats from one token's scale to the next one's. They lie as TMA leaves them, except where
   /// tokens are always wgmma's columns, whose scales a thread reads in pairs.
-  static constexpr int kTokenStride = T::kSplits ? 1 : T::kStepsPerSlot;
+  static constexpr int kTokenStride = T::kSwapped ? 1 : T::kStepsPerSlot;
 
   /// For the step this many after the stage's first, which must be in the same slot. The stride
   /// holds within each four tokens, and between tokens that are eight apart.
   __device__ float* token_scale(int token, int step) const {
     auto* first = static_cast<float*>(slot());
-    if constexpr (T::kSplits) return first + (step_ + step) * T::kTokens + token;
+    if constexpr (T::kSwapped) return first + (step_ + step) * T::kTokens + token;
     // TMA's 32-byte swizzle, which puts eight tokens' scales in different banks.
     const int swizzle = kTokenStride == 8 ? token & 4 : 0;
     return first + ((token * kTokenStride + swizzle) ^ (step_ + step));

@@ -59,7 +59,9 @@ __global__ void __launch_bounds__(T::kThreads, T::kMaxResident)
 void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
   with_tiling<plan::Format::fp8, plan::Family::split_k>(kernel, [&]<class T>(T) {
-    launch<split_k_matmul<T, SplitKParams>>(params, shape, device, stream);
+    if constexpr (T::kSwapped) {
+      launch<split_k_matmul<T, SplitKParams>>(params, shape, device, stream);
+    }
   });
 }
 

@@ -33,8 +33,8 @@ struct Tiling {
   static constexpr int kChannels = kShape.channels;
   static constexpr int kCols = kShape.cols();
   static constexpr int kSlabs = kShape.slabs();
-  static constexpr int kFragments = kCols / kFragmentCols;       ///< For each warp and slab.
-  static constexpr int kTurns = ceil_div(kTokens, kTurnTokens);  ///< If it is swapped.
+  static constexpr int kFragments = kCols / kFragmentCols;  ///< For each warp and slab.
+  static constexpr int kTurns = turn_count(kShape);
   static constexpr int kChannelsPerScale = kShape.channels_per_scale;
   static constexpr int kKPerScale = kShape.k_per_scale;
   static constexpr int kStepsPerStage = kBlockK / kKPerScale;

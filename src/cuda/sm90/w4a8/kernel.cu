@@ -1,9 +1,9 @@
 // The W4A8 kernels: the FP8 kernels' schedules, ring and code producer, with other consumers.
 #include <concepts>
 
+#include "cuda/sm90/cluster_sums.cuh"
 #include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/swapped_epilogue.cuh"
-#include "cuda/sm90/w4a8/cluster_sums.cuh"
 #include "cuda/sm90/w4a8/factors.cuh"
 #include "cuda/sm90/w4a8/group_producer.cuh"
 #include "cuda/sm90/w4a8/lone_token.cuh"

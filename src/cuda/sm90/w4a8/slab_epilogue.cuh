@@ -45,7 +45,7 @@ class SlabEpilogue {
   __device__ void store_by_tma(const plan::Tile& tile, const float* sums) const {
     constexpr int kLineBytes = kSlabRows * sizeof(Result);
     std::byte* lines =
-        seat_.shared_at(layout_.epilogue_offset + seat_.warpgroup() * T::kTokens * kLineBytes);
+        seat_.shared_at(layout_.panels_offset + seat_.warpgroup() * T::kTokens * kLineBytes);
     const int member = seat_.warp % plan::kWarpsPerGroup;
     const int lane = seat_.lane;
     std::byte* own = lines + place_of(lane / 16 * 8 + lane % 8, 2 * member + lane / 8 % 2);

@@ -1,10 +1,10 @@
 // Adds up the sums of a cluster that shares a tile's K range. All the warps' turns are dealt out
-// among the blocks, and the same warp of a turn's owner gets every block's sums for it. They are
-// integers, so the order does not matter.
+// among the blocks, and the same warp of a turn's owner gets every block's sums for it. It adds
+// them to its own in rank order, so results repeat.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
-#include "cuda/sm90/w4a8/mainloop.cuh"
+#include "cuda/sm90/pipeline.cuh"
 
 namespace octavo::gpu::sm90 {
 
@@ -15,7 +15,7 @@ class ClusterSums {
       : split_(split),
         seat_(seat),
         rank_(split.remainder(static_cast<int>(blockIdx.x))),
-        inbox_offset_(ring.layout.epilogue_offset + T::kConsumerWarps * T::kPanelBytes),
+        inbox_offset_(ring.layout.inbox_offset),
         arrived_(Pipeline<T>(ring, seat).spare_barrier()) {}
 
   /// One thread calls this, before `ptx::publish_barriers`.
@@ -27,7 +27,8 @@ class ClusterSums {
   }
 
   /// Returns the turns for which this warp then holds totals.
-  __device__ Turns add_up(IntSums<T>& sums) const {
+  template <class Sum>
+  __device__ Turns add_up(Sum (&sums)[T::kCols / 2]) const {
     if (others() == 0) return {};
     const Turns owned = send(sums);
     if (owned.bits == 0) return owned;
@@ -47,7 +48,8 @@ class ClusterSums {
   __device__ int number_of(int turn) const { return seat_.warp * T::kTurns + turn; }
 
   /// Returns the turns that stay here.
-  __device__ Turns send(const IntSums<T>& sums) const {
+  template <class Sum>
+  __device__ Turns send(const Sum* sums) const {
     Turns owned{0};
 #pragma unroll
     for (int turn = 0; turn < T::kTurns; ++turn) {
@@ -59,21 +61,22 @@ class ClusterSums {
       float4* place = inbox(turn, rank_ < owner ? rank_ : rank_ - 1);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        const int* four = sums + 4 * (kFragments * turn + i);
-        const int4 quad{four[0], four[1], four[2], four[3]};
+        const Sum* four = sums + 4 * (kFragments * turn + i);
+        const Pack<Sum, 4> quad{{four[0], four[1], four[2], four[3]}};
         ptx::send(place + i * kWarpSize, bit_cast<float4>(quad), arrived_, owner);
       }
     }
     return owned;
   }
 
-  __device__ void receive(int turn, int* sums) const {
+  template <class Sum>
+  __device__ void receive(int turn, Sum* sums) const {
     const float4* place = inbox(turn, 0);
 #pragma unroll 1
     for (int sender = 0; sender < others(); ++sender) {
 #pragma unroll
       for (int i = 0; i < kFragments; ++i, place += kWarpSize) {
-        const auto quad = bit_cast<Pack<int, 4>>(float4{*place});
+        const auto quad = bit_cast<Pack<Sum, 4>>(float4{*place});
 #pragma unroll
         for (int j = 0; j < 4; ++j) sums[4 * i + j] += quad.values[j];
       }
