@@ -1,7 +1,9 @@
 """`octavo quantize` and `octavo generate`."""
 
 import json
+import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -81,6 +83,44 @@ def test_never_overwrites_unasked_and_then_only_a_checkpoint(plain, tmp_path, ca
         assert quantize(plain, target, "--overwrite") == 1
         assert complaint in capsys.readouterr().err
     assert names_in(tmp_path) == {"plain", "out", "other"}
+
+
+def linked(folder, targets):
+    folder.mkdir(parents=True)
+    for target in targets:
+        (folder / target.name).symlink_to(os.path.relpath(target, folder))
+    return folder
+
+
+@pytest.mark.parametrize("route", ["files", "one file", "a link in between", "a nested file"])
+def test_never_replaces_what_the_source_reaches_through_links(plain, tmp_path, capsys, route):
+    source, out = tmp_path / "source", plain
+    if route == "files":
+        linked(source, plain.iterdir())
+    elif route == "a link in between":
+        out = linked(tmp_path / "between", plain.iterdir())
+        linked(source, out.iterdir())
+    else:
+        shutil.copytree(plain, source)
+        shard = min(plain.glob("*.safetensors"))
+        if route == "one file":
+            (source / shard.name).unlink()
+            (source / shard.name).symlink_to(shard)
+        else:
+            linked(source / "original", [shard])
+    before = {path: path.read_bytes() for path in source.rglob("*") if path.is_file()}
+    assert quantize(source, out, "--overwrite") == 1
+    assert "apart from" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_links_that_lead_elsewhere_are_no_obstacle(plain, tmp_path):
+    source = linked(tmp_path / "source", plain.iterdir())
+    (source / "itself").symlink_to(source)
+    (source / "loop").symlink_to("loop")
+    (source / "dangling").symlink_to("absent")
+    assert quantize(source, tmp_path / "out") == 0
+    assert quantize(source, tmp_path / "out", "--overwrite") == 0
 
 
 @pytest.mark.parametrize(("fault", "status"), [(KeyboardInterrupt, 130), (OSError, 1)])
