@@ -4,6 +4,11 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/python
+# The one compute capability to compile for: this machine's, or else an H100's. Empty means all.
+GPU ?= $(or $(shell nvidia-smi -i 0 --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+  | grep -Ex '[0-9.]+' | tr -d .),90)
+# Only these targets need GoogleTest.
+TESTS := $(if $(filter test test-cpp test-more tidy every-gpu,$(MAKECMDGOALS)),ON,OFF)
 export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -11,18 +16,17 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 sources = $(shell find bindings examples include src tests tools -name '$(1)')
 CXX_FILES := $(foreach kind,cpp hpp cu cuh,$(call sources,*.$(kind)))
 
-.PHONY: demo test setup test-cpp test-python lint format sanitize-gpu clean
+.PHONY: demo setup test test-cpp test-python lint format clean
+.PHONY: test-more types tidy sanitize test-slow every-gpu sanitize-gpu
 .NOTPARALLEL:
 
 demo: setup
 	$(BIN)/octavo demo
 
-test: lint test-cpp test-python
-
 setup: .venv/ready
 	$(BIN)/uv pip install --quiet --no-build-isolation --reinstall-package octavo \
 	  --editable '.[plot]' -C build-dir=$(BUILD) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  -C cmake.define.OCTAVO_TESTS=OFF
+	  -C cmake.define.OCTAVO_GPU=$(GPU) -C cmake.define.OCTAVO_TESTS=$(TESTS)
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,27 +34,43 @@ setup: .venv/ready
 	$(BIN)/uv pip install --group dev
 	touch $@
 
-.PHONY: build-tests
-build-tests: setup
-	sh tools/need-googletest.sh
-	$(BIN)/cmake -B $(BUILD) -DOCTAVO_TESTS=ON --log-level=WARNING
-	$(BIN)/cmake --build $(BUILD)
-	$(BIN)/cmake --preset sanitize --log-level=WARNING
-	$(BIN)/cmake --build --preset sanitize
+# What to run before every commit.
+test: lint test-cpp test-python
 
-test-cpp: build-tests
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
-	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --parallel $(JOBS)
-
-test-python: setup
-	$(BIN)/pytest -q
-
-lint: build-tests
+lint: .venv/ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+test-cpp: setup
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+
+test-python: setup
+	$(BIN)/pytest -q -m 'not large and not hub' --numprocesses $(JOBS) --maxprocesses 4
+
+# The slower checks, which CI runs as well.
+test-more: types sanitize tidy test-slow every-gpu
+
+types: .venv/ready
+	$(BIN)/mypy
+
+sanitize: .venv/ready
+	$(BIN)/cmake --preset sanitize --log-level=WARNING
+	$(BIN)/cmake --build --preset sanitize
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --parallel $(JOBS)
+
+tidy: setup
+	$(BIN)/cmake --preset sanitize --log-level=WARNING
 	$(BIN)/python tools/tidy.py $(BUILD) build/sanitize
+
+test-slow: setup
+	$(BIN)/pytest -q -m 'large or hub'
+
+# A kernel may spill registers on one GPU alone, and the library's size counts all of them.
+every-gpu: setup
+	$(BIN)/cmake -B $(BUILD) -DOCTAVO_GPU= --log-level=WARNING
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --tests-regex '^Library'
 
 format: .venv/ready
 	$(BIN)/ruff check --fix-only

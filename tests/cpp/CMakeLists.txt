@@ -1,4 +1,7 @@
-find_package(GTest REQUIRED)
+find_package(GTest)
+if(NOT TARGET GTest::gmock)
+  message(FATAL_ERROR "The C++ tests need GoogleTest: sudo apt-get install libgtest-dev libgmock-dev")
+endif()
 include(GoogleTest)
 
 add_executable(octavo_tests
