@@ -32,19 +32,17 @@ add_library(octavo STATIC
   src/ops/steps.cpp
   src/ops/target.cpp
   src/ops/validate.cpp
-  src/ops/w4a8.cpp
-  src/plan/calibration.cpp
-  src/plan/cost_model.cpp
-  src/plan/grouped_plan.cpp
-  src/plan/matmul_plan.cpp
+  src/ops/weight.cpp
+  src/plan/plan.cpp
   src/plan/request.cpp
-  src/plan/sm80/choices.cpp
+  src/plan/sm80/launch.cpp
+  src/plan/sm90/cost_model.cpp
+  src/plan/sm90/launch.cpp
   src/plan/steps.cpp
   src/reference/fused.cpp
   src/reference/matmul.cpp
   src/reference/moe.cpp
-  src/reference/quantize.cpp
-  src/reference/w4a8.cpp)
+  src/reference/quantize.cpp)
 add_library(octavo::octavo ALIAS octavo)
 target_compile_features(octavo PUBLIC cxx_std_20)
 target_include_directories(octavo
@@ -83,36 +81,38 @@ if(OCTAVO_HAS_CUDA)
     set(sm80_architectures "80-real")
   endif()
   octavo_add_kernels(octavo_portable "${portable_architectures}"
-    src/cuda/any_layout/fp8.cu
-    src/cuda/any_layout/w4a8.cu
+    src/cuda/any_layout/matmul.cu
     src/cuda/moe/combine.cu
     src/cuda/moe/dispatch.cu
     src/cuda/quant/dequantize.cu
     src/cuda/quant/int8.cu
     src/cuda/quant/quantize.cu
     src/cuda/quant/rms_norm.cu
-    src/cuda/quant/silu_mul.cu)
+    src/cuda/quant/silu_mul.cu
+    src/cuda/runtime/clusters.cu)
   octavo_add_kernels(octavo_sm80 "${sm80_architectures}"
     src/cuda/sm80/dense.cu
     src/cuda/sm80/grouped.cu)
+  octavo_add_kernels(octavo_sm90 "90a-real"
+    src/cuda/sm90/instances/fp8_bf16.cu
+    src/cuda/sm90/instances/fp8_fp16.cu
+    src/cuda/sm90/instances/fp8_fp8.cu
+    src/cuda/sm90/instances/fp8_grouped.cu
+    src/cuda/sm90/instances/int8_bf16.cu
+    src/cuda/sm90/instances/int8_fp16.cu
+    src/cuda/sm90/instances/int8_int8.cu
+    src/cuda/sm90/instances/qserve_int8.cu)
   if(NOT OCTAVO_ONLY_PTX AND (NOT OCTAVO_GPU OR OCTAVO_GPU EQUAL 90))
     # An sm90 device runs these only in a test, which should see what an A100 runs.
     target_compile_options(octavo_sm80 PRIVATE -gencode=arch=compute_80,code=sm_90)
   endif()
-  octavo_add_kernels(octavo_sm90 "90a-real"
-    src/cuda/sm90/grouped/kernel.cu
-    src/cuda/sm90/persistent.cu
-    src/cuda/sm90/split_k.cu
-    src/cuda/sm90/unswapped_split.cu
-    src/cuda/sm90/w4a8/kernel.cu)
   target_sources(octavo PRIVATE
+    src/cuda/launchers.cpp
     src/cuda/runtime/device.cpp
     src/cuda/runtime/launch.cpp
     src/cuda/runtime/tensor_map.cpp
     src/cuda/sm80/launch.cpp
-    src/cuda/sm90/grouped/launch.cpp
-    src/cuda/sm90/make_params.cpp
-    src/cuda/sm90/matmul.cpp)
+    src/cuda/sm90/launch.cpp)
   target_link_libraries(octavo PRIVATE CUDA::cudart_static)
 else()
   target_sources(octavo PRIVATE src/cuda/absent.cpp)

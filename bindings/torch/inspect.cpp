@@ -6,7 +6,7 @@
 #include "cuda/backend.hpp"
 #include "numeric/integer.hpp"
 #include "ops/target.hpp"
-#include "plan/matmul_plan.hpp"
+#include "plan/plan.hpp"
 #include "tensor.hpp"
 
 namespace octavo::binding {
@@ -32,14 +32,20 @@ std::string cpu_isas() {
   return names;
 }
 
+std::string formats() {
+  std::string names;
+  for (const auto& description : format::kDescriptions)
+    names += std::string(description.name) + ' ';
+  return names;
+}
+
 /// The plan for contiguous operands with 128 x 128 blocks. With no device, an H100's.
 std::string plan_for_shape(std::int64_t m, std::int64_t n, std::int64_t k,
                            std::optional<std::int64_t> device) {
   if (std::min({m, n, k}) < 0 || std::max({m, n, k}) > kMaxExtent) {
     ops::refuse({"shape"}, "expected extents from 0 to 2^31 - 1, got ", m, ", ", n, ", ", k);
   }
-  return describe(
-      plan::best_plan(MatmulProblem::of_shape(m, n, k), device ? target_of(*device) : kH100));
+  return describe(plan::best_plan(Problem::of_shape(m, n, k), device ? target_of(*device) : kH100));
 }
 
 }  // namespace
@@ -47,6 +53,7 @@ std::string plan_for_shape(std::int64_t m, std::int64_t n, std::int64_t k,
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   library.def("has_cuda() -> bool");
   library.def("backend(int device) -> str");
+  library.def("formats() -> str");
   library.def("cpu_isa() -> str");
   library.def("cpu_isas() -> str");
   library.def("plan_for_shape(int m, int n, int k, int? device) -> str");
@@ -55,6 +62,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
 STABLE_TORCH_LIBRARY_IMPL(octavo, CompositeExplicitAutograd, library) {
   library.impl("has_cuda", TORCH_BOX(&has_cuda));
   library.impl("backend", TORCH_BOX(&backend));
+  library.impl("formats", TORCH_BOX(&formats));
   library.impl("cpu_isa", TORCH_BOX(&cpu_isa));
   library.impl("cpu_isas", TORCH_BOX(&cpu_isas));
   library.impl("plan_for_shape", TORCH_BOX(&plan_for_shape));

@@ -1,63 +1,181 @@
-// The FP8 operators `octavo::matmul` and `octavo::linear`, and their forms for tests and tuning.
+// The dense operators, for weights of any format, and their forms for tests and tuning.
+#include "ops/matmul.hpp"
+
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <variant>
 
-#include "layer.hpp"
+#include "ops/linear.hpp"
+#include "ops/target.hpp"
+#include "weight.hpp"
 
 namespace octavo::binding {
 namespace {
 
 using std::int64_t;
+using OutDtype = std::optional<ScalarType>;
 
-ConstQuantized weight_of(Call& call, std::string_view name, const Tensor& codes,
-                         const Tensor& scales, const Block& block) {
-  const ConstQuantized weight = call.quantized(name, codes, scales, block);
-  check_axes({name}, codes, 2, 2);
-  return weight;
+/// `result` is the tensor to fill, or the type of a new one.
+Tensor deliver(Call& call, Sizes shape, OutDtype result, ScalarType usual, const auto& compute) {
+  return call.fill_new(shape, result.value_or(usual), compute);
 }
 
-template <class Finisher, class Result, class... Rest>
-auto matmul_op(const Tensor& a, const Tensor& a_scales, int64_t a_block_rows, int64_t a_block_cols,
-               const Tensor& b, const Tensor& b_scales, int64_t b_block_rows, int64_t b_block_cols,
-               const Result& result, const std::optional<Tensor>& bias, bool batch_invariant,
-               int64_t max_sms, bool constant_weights, Rest... rest) {
+void deliver(Call& call, Sizes shape, const Tensor& result, ScalarType /*usual*/,
+             const auto& compute) {
+  call.update({"out"}, result, shape, compute);
+}
+
+MatmulOptions options_of(Call& call, const Weight& weight, const OptionalTensor& bias,
+                         bool batch_invariant, int64_t max_sms) {
+  MatmulOptions options{.batch_invariant = batch_invariant, .max_sms = narrowed(max_sms)};
+  if (bias) {
+    check_sizes({"bias"}, *bias, {weight.parts().rows});
+    options.bias = call.floats({"bias"}, *bias);
+  }
+  return options;
+}
+
+/// `ops::Linear`'s counterpart for inputs that come quantised.
+struct Matmul {
+  Problem problem;
+  Context context;
+
+  plan::Plan best_plan() const { return plan::best_plan(problem, ops::target_of(context)); }
+
+  std::vector<plan::Plan> all_plans() const {
+    return plan::all_plans(plan::Request::of(problem, ops::target_of(context)));
+  }
+
+  void run(std::span<std::byte> /*workspace*/, int64_t forced) const {
+    ops::run_plan(problem, forced >= 0 ? all_plans().at(forced) : best_plan(), context);
+  }
+};
+
+/// The ways to finish an operator. `job_for` checks the call, given its output.
+struct Run {
+  static auto finish(Call& call, Sizes shape, const auto& result, ScalarType usual,
+                     std::size_t workspace_bytes, int64_t plan, const auto& job_for) {
+    const auto workspace = call.workspace(workspace_bytes);
+    return deliver(call, shape, result, usual,
+                   [&](const Matrix& out) { job_for(out).run(workspace, plan); });
+  }
+};
+
+/// A line for the chosen plan, then one for each that `plan` can force. Each starts with the
+/// microseconds that the cost model expects.
+struct ListPlans {
+  static std::string finish(Call& call, Sizes shape, OutDtype result, ScalarType usual,
+                            std::size_t /*workspace_bytes*/, int64_t /*plan*/,
+                            const auto& job_for) {
+    std::string lines;
+    const auto add = [&](const plan::Plan& each) {
+      lines += std::to_string(each.microseconds()) + ' ' + describe(each) + '\n';
+    };
+    deliver(call, shape, result, usual, [&](const Matrix& out) {
+      const auto job = job_for(out);
+      add(job.best_plan());
+      for (const plan::Plan& each : job.all_plans()) add(each);
+    });
+    return lines;
+  }
+};
+
+template <class Finisher, class Result>
+auto matmul_op(const Tensor& a, const Tensor& a_scales, const OptionalTensor& a_sums,
+               int64_t a_block_rows, int64_t a_block_cols, const Tensor& codes,
+               const Tensor& scales, const OptionalTensor& group_scales,
+               const OptionalTensor& zeros, int64_t format, int64_t rows, int64_t cols,
+               int64_t block_rows, int64_t block_cols, const Result& result,
+               const OptionalTensor& bias, bool batch_invariant, int64_t max_sms,
+               bool constant_weights, int64_t plan) {
   Call call({"a", "codes"}, a);
-  ConstQuantized activations = call.quantized("a", a, a_scales, {a_block_rows, a_block_cols});
-  if (crosses_matrices(a.sizes(), activations.block)) {
+  const Weight b = WeightArguments{codes,  scales, group_scales, zeros,
+                                   format, rows,   cols,         {block_rows, block_cols}}
+                       .matrix(call, "b");
+  MatmulOptions options = options_of(call, b, bias, batch_invariant, max_sms);
+  // The promise does not cover a copy that this call has just queued.
+  options.constant_weights = constant_weights && !call.has_copies();
+  const auto finish = [&](const auto& tokens) {
+    return Finisher::finish(call, with_last_axis(a.sizes(), b.parts().rows), result,
+                            ScalarType::BFloat16, 0, plan, [&](const Matrix& out) {
+                              return Matmul{ops::check_matmul(tokens, b, out, options),
+                                            call.context()};
+                            });
+  };
+  if (format::description_of(b.parts().format).byte_tokens == DType::int8) {
+    const ConstMatrix bytes = call.int8({"a", "codes"}, a);
+    ConstInt8Rows tokens{bytes, call.column({"a", "scales"}, a_scales, a.sizes())};
+    if (a_sums) tokens.sums = call.column({"a", "sums"}, *a_sums, a.sizes());
+    return finish(tokens);
+  }
+  ConstQuantized tokens = call.quantized("a", a, a_scales, {a_block_rows, a_block_cols});
+  if (crosses_matrices(a.sizes(), tokens.block)) {
     ops::refuse({"a", "block"}, "expected a height that divides each batch's rows, got ",
                 a_block_rows);
   }
-  const ConstQuantized weight = weight_of(call, "b", b, b_scales, {b_block_rows, b_block_cols});
-  const Layer layer(call, a, weight, weight.codes.rows, bias, batch_invariant, max_sms,
-                    constant_weights);
-  if (batch_invariant) activations.codes = call.on_fast_path({"a", "codes"}, a, activations.codes);
-  return Finisher::finish(layer, activations, result, rest...);
+  if (batch_invariant) tokens.codes = call.on_fast_path({"a", "codes"}, a, tokens.codes);
+  return finish(tokens);
 }
 
-template <class Result>
-auto linear_op(const Tensor& x, const Tensor& codes, const Tensor& scales, int64_t block_rows,
-               int64_t block_cols, const Result& result, const std::optional<Tensor>& bias,
-               bool batch_invariant, int64_t max_sms) {
+template <class Finisher, class Result>
+auto linear_op(const Tensor& x, const Tensor& codes, const Tensor& scales,
+               const OptionalTensor& group_scales, const OptionalTensor& zeros, int64_t format,
+               int64_t rows, int64_t cols, int64_t block_rows, int64_t block_cols,
+               int64_t input_format, const Result& result, const OptionalTensor& bias,
+               bool batch_invariant, int64_t max_sms, int64_t plan) {
   Call call({"x"}, x);
-  const ConstMatrix activations = call.floats({"x"}, x);
-  const ConstQuantized weight = weight_of(call, "weight", codes, scales, {block_rows, block_cols});
-  return Layer(call, x, weight, weight.codes.rows, bias, batch_invariant, max_sms)
-      .apply(activations, x.scalar_type(), result);
+  ConstMatrix inputs = call.checked_floats({"x"}, x);
+  const Weight weight = WeightArguments{codes,  scales, group_scales, zeros,
+                                        format, rows,   cols,         {block_rows, block_cols}}
+                            .matrix(call, "weight");
+  MatmulOptions options = options_of(call, weight, bias, batch_invariant, max_sms);
+  options.input_format = input_format_of(input_format);
+  const auto unasked =
+      input_format == kQuantizeInputs ? ops::Unasked::quantize : ops::Unasked::choose;
+  const ConstMatrix given = inputs;
+  // A matmul may read them as they are, and a copy costs far less than its slow kernel.
+  if (unasked == ops::Unasked::choose && inputs.dtype != DType::fp32) {
+    inputs = call.on_fast_path({"x"}, x, inputs);
+  }
+  return Finisher::finish(
+      call, with_last_axis(x.sizes(), weight.parts().rows), result, x.scalar_type(),
+      linear_workspace_bytes(inputs, weight, options), plan, [&](const Matrix& out) {
+        if (given.data != inputs.data) ops::check_writable({"out"}, out, {{{"x"}, given}});
+        return ops::Linear(inputs, weight, out, options, call.context(), unasked);
+      });
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("matmul", TORCH_BOX(&(matmul_op<Multiply, OutDtype>)));
-  library.impl("matmul_out", TORCH_BOX(&(matmul_op<Multiply, Tensor>)));
-  library.impl("list_plans", TORCH_BOX(&(matmul_op<ListPlans, OutDtype>)));
-  library.impl("run_plan", TORCH_BOX(&(matmul_op<RunPlan, Tensor, int64_t>)));
-  library.impl("linear", TORCH_BOX(&linear_op<OutDtype>));
-  library.impl("linear_out", TORCH_BOX(&linear_op<Tensor>));
+  library.impl("matmul", TORCH_BOX(&(matmul_op<Run, OutDtype>)));
+  library.impl("matmul_out", TORCH_BOX(&(matmul_op<Run, Tensor>)));
+  library.impl("matmul_plans", TORCH_BOX(&(matmul_op<ListPlans, OutDtype>)));
+  library.impl("linear", TORCH_BOX(&(linear_op<Run, OutDtype>)));
+  library.impl("linear_out", TORCH_BOX(&(linear_op<Run, Tensor>)));
+  library.impl("linear_plans", TORCH_BOX(&(linear_op<ListPlans, OutDtype>)));
+}
+
+/// PyTorch takes a fraction of a microsecond to parse each argument, and a whole one for a dtype.
+/// So the options come last, where most calls leave them out, and the usual dtype is None.
+void define(torch::stable::detail::StableLibrary& library, const std::string& name,
+            const std::string& operands, const std::string& own_options) {
+  const std::string options = "Tensor? bias=None, bool batch_invariant=False, int max_sms=0, " +
+                              own_options + "int plan=-1)";
+  const std::string returning = '(' + operands + "ScalarType? out_dtype, " + options;
+  library.def((name + returning + " -> Tensor").c_str());
+  library.def((name + "_out(" + operands + "Tensor(a!) out, " + options + " -> ()").c_str());
+  library.def((name + "_plans" + returning + " -> str").c_str());
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
-  define_layer(library, "", quantized_schema("a"), quantized_schema("b"));
+  define(library, "matmul",
+         "Tensor a, Tensor a_scales, Tensor? a_sums, SymInt a_block_rows, SymInt a_block_cols, " +
+             WeightArguments::schema("b"),
+         "bool constant_weights=False, ");
+  define(library, "linear", "Tensor x, " + WeightArguments::schema("weight") + "int input_format, ",
+         "");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(octavo, CPU, library) { implement(library); }

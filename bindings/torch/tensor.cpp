@@ -58,9 +58,12 @@ bool is_aligned(const void* data, DType dtype) {
 }
 
 void check_quantized_types(std::string_view name, const Tensor& codes, const Tensor& scales,
-                           const Block& block) {
-  if (const ScalarType type = codes.scalar_type(); type != ScalarType::Float8_e4m3fn) {
-    ops::refuse({name, "codes"}, "expected float8_e4m3fn, got ", toString(type));
+                           const Block& block, DType dtype) {
+  const bool is_float = dtype == DType::fp8;
+  if (const ScalarType type = codes.scalar_type();
+      type != (is_float ? ScalarType::Float8_e4m3fn : ScalarType::Char)) {
+    ops::refuse({name, "codes"}, "expected ", is_float ? "float8_e4m3fn" : "int8", ", got ",
+                toString(type));
   }
   if (const ScalarType type = scales.scalar_type(); type != ScalarType::Float) {
     ops::refuse({name, "scales"}, "expected fp32, got ", toString(type));
@@ -152,10 +155,10 @@ const Tensor& Call::copy(const Tensor& tensor, Shape strides) {
 }
 
 ConstMatrix Call::on_fast_path(const Name& name, const Tensor& codes, const ConstMatrix& view) {
-  if (!device_.is_cuda() || plan::tma_can_read(view)) return view;
+  if (!device_.is_cuda() || is_empty(view) || plan::has_copyable_rows(view)) return view;
   const std::int64_t pitch = round_up(codes.sizes().back(), 16);
   const Shape strides = contiguous_strides(with_last_axis(codes.sizes(), pitch));
-  Matrix matrix = try_view(name, copy(codes, strides), DType::fp8).value_or(Matrix{});
+  Matrix matrix = try_view(name, copy(codes, strides), view.dtype).value_or(Matrix{});
   matrix.row_stride = pitch;  // A vector has no stride that says so.
   return matrix;
 }
@@ -175,9 +178,9 @@ Matrix Call::floats(const Name& name, const Tensor& tensor) {
 }
 
 Quantized Call::quantized(std::string_view name, const Tensor& codes, const Tensor& scales,
-                          const Block& block) {
-  check_quantized_types(name, codes, scales, block);
-  const Matrix code_view = view({name, "codes"}, codes, DType::fp8);
+                          const Block& block, DType dtype) {
+  check_quantized_types(name, codes, scales, block, dtype);
+  const Matrix code_view = view({name, "codes"}, codes, dtype);
   ops::check_view({name, "codes"}, code_view);
   check_sizes({name, "scales"}, scales, scales_shape(codes.sizes(), block));
   return {code_view, view({name, "scales"}, scales, DType::fp32), block};
@@ -234,11 +237,11 @@ std::pair<ConstMatrix, std::int64_t> Call::stack(const Name& name, const Tensor&
 }
 
 Experts Call::experts(std::string_view name, const Tensor& codes, const Tensor& scales,
-                      const Block& block) {
-  check_quantized_types(name, codes, scales, block);
+                      const Block& block, DType dtype) {
+  check_quantized_types(name, codes, scales, block, dtype);
   check_axes({name}, codes, 3, 3);
   check_sizes({name, "scales"}, scales, scales_shape(codes.sizes(), block));
-  const auto [first_codes, code_stride] = stack({name, "codes"}, codes, DType::fp8);
+  const auto [first_codes, code_stride] = stack({name, "codes"}, codes, dtype);
   const auto [first_scales, scale_stride] = stack({name, "scales"}, scales, DType::fp32);
   return {{first_codes, first_scales, block}, codes.size(0), code_stride, scale_stride};
 }

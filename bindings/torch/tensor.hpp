@@ -79,7 +79,7 @@ class Call {
   Matrix view(const Name& name, const Tensor& tensor, DType dtype);
   Matrix floats(const Name& name, const Tensor& tensor);
   Quantized quantized(std::string_view name, const Tensor& codes, const Tensor& scales,
-                      const Block& block);
+                      const Block& block, DType dtype = DType::fp8);
 
   /// Also refuses at once an extent that is too large to allocate results for.
   Matrix checked_floats(const Name& name, const Tensor& tensor) {
@@ -97,7 +97,7 @@ class Call {
   Matrix column(const Name& name, const Tensor& tensor, Sizes codes);
   Matrix indices(const Name& name, const Tensor& tensor);
   Experts experts(std::string_view name, const Tensor& codes, const Tensor& scales,
-                  const Block& block);
+                  const Block& block, DType dtype = DType::fp8);
 
   /// Has `compute` fill a new floating-point tensor.
   template <class Compute>
@@ -130,7 +130,7 @@ class Call {
     }
   }
 
-  /// The view of these FP8 codes, or of a copy if only the slow kernel could read them. Otherwise
+  /// The view of these activations, or of a copy if only the slow kernel could read them. Otherwise
   /// the layout of a batch could send its rows to another kernel than they take alone.
   ConstMatrix on_fast_path(const Name& name, const Tensor& codes, const ConstMatrix& view);
 

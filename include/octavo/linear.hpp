@@ -14,6 +14,7 @@ namespace octavo {
 std::size_t linear_workspace_bytes(const ConstMatrix& x, const ConstQuantized& weight);
 
 /// Quantises each row of `x` in blocks as wide as the weight's, then multiplies as `matmul` does.
+/// Given `options.input_format`, it treats the weight as a `Weight` instead.
 /// `workspace` lies on the context's device; its contents and alignment do not matter.
 void linear(const ConstMatrix& x, const ConstQuantized& weight, const Matrix& out,
             std::span<std::byte> workspace, const MatmulOptions& options = {},

@@ -1,6 +1,7 @@
 // Block-scaled FP8 matrix multiplication.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -9,6 +10,10 @@
 
 namespace octavo {
 
+/// How a layer treats its inputs. `none` multiplies them as they are. The others are a permission
+/// to quantise them first, which is used where a kernel exists and is the faster.
+enum class InputFormat : std::uint8_t { none, fp8, int8 };
+
 struct MatmulOptions {
   std::optional<ConstMatrix> bias{};  ///< `[1, N]`, in bf16, fp16 or fp32.
   bool batch_invariant = false;       ///< A row's bits depend neither on M nor on other rows.
@@ -16,6 +21,8 @@ struct MatmulOptions {
   /// A promise that no unfinished work on the stream writes the weights, which can then be read
   /// while that work ends.
   bool constant_weights = false;
+  /// For `linear`. Under `batch_invariant`, whether inputs are quantised does not depend on M.
+  std::optional<InputFormat> input_format{};
 };
 
 /// `out[M, N] = a[M, K] * b[N, K]^T + bias`, in bf16, fp16 or fp32.

@@ -12,3 +12,4 @@
 #include "octavo/moe.hpp"
 #include "octavo/quantize.hpp"
 #include "octavo/w4a8.hpp"
+#include "octavo/weight.hpp"

@@ -11,6 +11,7 @@ from octavo._matmul import explain_matmul, linear, matmul
 from octavo._models.convert import convert
 from octavo._models.load import from_pretrained
 from octavo._quantize import QuantizedTensor, dequantize, quantize
+from octavo._weight import Weight, quantize_weight
 
 __version__ = "0.1.0"
 
@@ -18,6 +19,7 @@ __all__ = [
     "Int4Weight",
     "Int8Rows",
     "QuantizedTensor",
+    "Weight",
     "compat",
     "convert",
     "dequantize",
@@ -34,6 +36,7 @@ __all__ = [
     "quantize",
     "quantize_int4",
     "quantize_int8",
+    "quantize_weight",
     "rms_norm_quantize",
     "rms_norm_quantize_int8",
     "silu_mul_quantize",

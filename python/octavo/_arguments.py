@@ -59,22 +59,22 @@ def claim(name: str, out: Tensor, out_dtype: torch.dtype | None = None) -> None:
         torch.autograd.graph.increment_version(out)
 
 
-def resolve_block(block: Block, shape: Sequence[int]) -> tuple[int, int]:
+def resolve_block(block: Block, shape: Sequence[int], name: str = "block") -> tuple[int, int]:
     """`B` means `(1, B)`, and `None` the whole axis."""
     if type(block) is int and block > 0:  # The usual case, kept quick.
         return 1, block
     sizes = block if isinstance(block, (tuple, list)) else (1, block)
     if len(sizes) != 2:
-        raise ValueError(f"block: expected a width or (rows, cols), got {block!r}")
+        raise ValueError(f"{name}: expected a width or (rows, cols), got {block!r}")
     rows, cols = sizes
-    return _resolve_size(rows, shape, -2), _resolve_size(cols, shape, -1)
+    return _resolve_size(name, rows, shape, -2), _resolve_size(name, cols, shape, -1)
 
 
-def _resolve_size(size: object, shape: Sequence[int], axis: int) -> int:
+def _resolve_size(name: str, size: object, shape: Sequence[int], axis: int) -> int:
     if size is None:
         return max(shape[axis], 1) if len(shape) >= -axis else 1
     if not isinstance(size, (int, SymInt)):
-        raise wrong_type("block", "integers or None", size)
+        raise wrong_type(name, "integers or None", size)
     if size < 1:
-        raise ValueError(f"block: expected positive sizes, got {size}")
+        raise ValueError(f"{name}: expected positive sizes, got {size}")
     return size  # type: ignore[return-value]

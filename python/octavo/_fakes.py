@@ -52,19 +52,24 @@ def _new_product(
     return x.new_empty((*x.shape[:-1], channels), dtype=result or default)
 
 
-def _fake_product(x: Tensor, default: torch.dtype, weight: Tensor, *rest: Any) -> Tensor | None:
-    _scales, _rows, _cols, result, *_options = rest
-    return _new_product(x, weight.shape[-2], result, default)
+def _weight_names(name: str) -> str:
+    return f"{name}.codes {name}.scales {name}.group_scales {name}.zeros _ _ _ _ _"
 
 
-def _fake_matmul(a: Tensor, scales: Tensor, _rows: int, _cols: int, *layer: Any) -> Tensor | None:
-    _check_devices("a.codes a.scales b.codes b.scales _ _ out bias", a, scales, *layer)
-    return _fake_product(a, torch.bfloat16, *layer)
+def _channels(codes: Tensor, *weight: Any) -> int:
+    """Packed codes are padded, and come with zeros and their weight's own shape."""
+    _scales, _group_scales, zeros, _format, rows = weight[:5]
+    return codes.shape[-2] if zeros is None else rows  # type: ignore[no-any-return]
 
 
-def _fake_linear(x: Tensor, *layer: Any) -> Tensor | None:
-    _check_devices("x weight.codes weight.scales _ _ out bias", x, *layer)
-    return _fake_product(x, x.dtype, *layer)
+def _fake_matmul(a: Tensor, *rest: Any) -> Tensor | None:
+    _check_devices(f"a.codes a.scales a.sums _ _ {_weight_names('b')} out bias", a, *rest)
+    return _new_product(a, _channels(*rest[4:]), rest[13], torch.bfloat16)
+
+
+def _fake_linear(x: Tensor, *rest: Any) -> Tensor | None:
+    _check_devices(f"x {_weight_names('weight')} _ out bias", x, *rest)
+    return _new_product(x, _channels(*rest), rest[10], x.dtype)
 
 
 def _fake_silu_mul(
@@ -84,7 +89,7 @@ def _fake_rms_norm(
 def _fake_grouped(a: Tensor, scales: Tensor, _rows: int, _cols: int, *rest: Any) -> Tensor | None:
     names = "a.codes a.scales b.codes b.scales _ _ out counts starts offsets row_ids"
     _check_devices(names, a, scales, *rest)
-    return _fake_product(a, torch.bfloat16, *rest)
+    return _new_product(a, rest[0].shape[-2], rest[4], torch.bfloat16)
 
 
 def _fake_moe(x: Tensor, *rest: Any) -> Tensor:
@@ -111,22 +116,6 @@ def _fake_rms_norm_int8(
     return _fake_int8(x, *rest)
 
 
-def _fake_w4a8_matmul(a: Tensor, *rest: Any) -> Tensor | None:
-    _check_devices(
-        "a.codes a.scales a.sums b.packed b.scales b.group_scales b.zeros _ _ out bias", a, *rest
-    )
-    channels, _k, result = rest[6:9]
-    return _new_product(a, channels, result, torch.bfloat16)
-
-
-def _fake_w4a8_linear(x: Tensor, *rest: Any) -> Tensor | None:
-    _check_devices(
-        "x weight.packed weight.scales weight.group_scales weight.zeros _ _ out bias", x, *rest
-    )
-    channels, _k, result = rest[4:7]
-    return _new_product(x, channels, result, x.dtype)
-
-
 FAKES: dict[str, Callable[..., Any]] = {
     "quantize": _fake_quantize,
     "dequantize": _fake_dequantize,
@@ -142,8 +131,4 @@ FAKES: dict[str, Callable[..., Any]] = {
     "quantize_int8": _fake_int8,
     "silu_mul_quantize_int8": _fake_silu_mul_int8,
     "rms_norm_quantize_int8": _fake_rms_norm_int8,
-    "w4a8_matmul": _fake_w4a8_matmul,
-    "w4a8_matmul_out": _fake_w4a8_matmul,
-    "w4a8_linear": _fake_w4a8_linear,
-    "w4a8_linear_out": _fake_w4a8_linear,
 }

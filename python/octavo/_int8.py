@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo import _native
-from octavo._arguments import FLOATS, check_choice, check_tensor, check_tensors, claim, wrong_type
+from octavo._arguments import FLOATS, check_choice, check_tensor, check_tensors, claim
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,10 +98,3 @@ def dequantize_rows(x: Int8Rows, dtype: torch.dtype) -> Tensor:
     scales = x.scales[..., None] if x.scales.shape == x.shape[:-1] else x.scales
     check_tensor("x.scales", scales, [*x.shape[:-1], 1], FLOATS)
     return (x.codes * scales.float()).to(dtype)
-
-
-def unpack_rows(name: str, a: object) -> tuple[Tensor, Tensor, Tensor | None]:
-    """As the operators take them."""
-    if not isinstance(a, Int8Rows):
-        raise wrong_type(name, "Int8Rows for 4-bit weights, as octavo.quantize_int8 returns", a)
-    return a.codes, a.scales, a.sums

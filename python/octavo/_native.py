@@ -37,21 +37,16 @@ def _caller(operator: Callable[..., object]) -> Callable[..., Any]:
     return call
 
 
-class LayerOps:
-    """The dense operators of one format."""
-
-    def __init__(self, prefix: str) -> None:
-        def find(name: str) -> Callable[..., Any]:
-            return _caller(getattr(ops, prefix + name).default)
-
-        self.matmul, self.matmul_out = find("matmul"), find("matmul_out")
-        self.linear, self.linear_out = find("linear"), find("linear_out")
-        self.list_plans, self.run_plan = find("list_plans"), find("run_plan")
-
+# Each format's place in C++'s table.
+FORMATS = {name: index for index, name in enumerate(ops.formats().split())}
 
 # Each overload is looked up once, as that costs a share of a call's few microseconds.
-fp8 = LayerOps("")
-w4a8 = LayerOps("w4a8_")
+matmul = _caller(ops.matmul.default)
+matmul_out = _caller(ops.matmul_out.default)
+matmul_plans = _caller(ops.matmul_plans.default)
+linear = _caller(ops.linear.default)
+linear_out = _caller(ops.linear_out.default)
+linear_plans = _caller(ops.linear_plans.default)
 quantize = _caller(ops.quantize.default)
 dequantize = _caller(ops.dequantize.default)
 silu_mul_quantize = _caller(ops.silu_mul_quantize.default)

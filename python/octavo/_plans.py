@@ -1,11 +1,11 @@
-"""Forces each of the plans that the cost model chooses among. For tests and tuning."""
+"""Lists and forces the plans that the cost model chooses among. For tests and tuning."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo._matmul import operands_of
+from octavo import _native
+from octavo._operands import linear_arguments, matmul_arguments
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,10 @@ class Plan:
 
     index: int
     description: str
+    microseconds: float  # What the cost model expects.
     batch_invariant: bool
     max_sms: int
+    input_format: str | None
 
     def run(
         self,
@@ -26,17 +28,46 @@ class Plan:
         *,
         constant_weights: bool = False,
     ) -> Tensor:
-        options = (bias, self.batch_invariant, self.max_sms, constant_weights)
-        ops, operands = operands_of(a, b)
-        ops.run_plan(*operands, out, *options, self.index)
+        options = (bias, self.batch_invariant, self.max_sms)
+        if isinstance(a, Tensor):
+            _native.linear_out(
+                *linear_arguments(a, b, self.input_format), out, *options, self.index
+            )
+        else:
+            _native.matmul_out(*matmul_arguments(a, b), out, *options, constant_weights, self.index)
         return out
 
 
 def all_plans(
-    a: object, b: object, *, batch_invariant: bool = False, max_sms: int = 0
-) -> Sequence[Plan]:
-    options = (None, batch_invariant, max_sms)
-    ops, operands = operands_of(a, b)
-    text = ops.list_plans(*operands, None, *options)
-    _chosen, *lines = text.splitlines()
-    return [Plan(index, line, batch_invariant, max_sms) for index, line in enumerate(lines)]
+    a: object,
+    b: object,
+    *,
+    batch_invariant: bool = False,
+    max_sms: int = 0,
+    input_format: str | None = None,
+) -> list[Plan]:
+    """Those of `matmul`, or of `linear` if `a` is a plain tensor."""
+    return _listed(a, b, batch_invariant, max_sms, input_format)[1:]
+
+
+def chosen_plan(
+    a: object, b: object, batch_invariant: bool, max_sms: int, input_format: str | None
+) -> Plan:
+    return _listed(a, b, batch_invariant, max_sms, input_format)[0]
+
+
+def _listed(
+    a: object, b: object, batch_invariant: bool, max_sms: int, input_format: str | None
+) -> list[Plan]:
+    options = (None, None, batch_invariant, max_sms)
+    if isinstance(a, Tensor):
+        text = _native.linear_plans(*linear_arguments(a, b, input_format), *options)
+    elif input_format is None:
+        text = _native.matmul_plans(*matmul_arguments(a, b), *options)
+    else:
+        raise ValueError(f"input_format: expected None for quantised inputs, got {input_format!r}")
+    lines = (line.split(" ", 1) for line in text.splitlines())
+    return [
+        Plan(index, description, float(time), batch_invariant, max_sms, input_format)
+        for index, (time, description) in enumerate(lines, start=-1)
+    ]

@@ -20,6 +20,7 @@ from octavo._arguments import (
 )
 from octavo._int4.weight import Int4Weight, dequantize_weight
 from octavo._int8 import Int8Rows, dequantize_rows
+from octavo._weight import Weight, dequantize_blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +83,15 @@ def quantize(
 
 
 def dequantize(
-    x: QuantizedTensor | Int8Rows | Int4Weight, dtype: torch.dtype = torch.float32
+    x: QuantizedTensor | Int8Rows | Int4Weight | Weight, dtype: torch.dtype = torch.float32
 ) -> Tensor:
     """The values in fp32, rounded to `dtype`: bf16, fp16 or fp32."""
-    if isinstance(x, (Int8Rows, Int4Weight)):
+    if isinstance(x, (Int8Rows, Int4Weight, Weight)):
         check_choice("dtype", dtype, FLOATS)
         if isinstance(x, Int4Weight):
             return dequantize_weight(x, dtype)
+        if isinstance(x, Weight):
+            return dequantize_blocks(x, dtype)
         return dequantize_rows(x, dtype)
     values: Tensor = _native.dequantize(*unpack("x", x), dtype)
     return values

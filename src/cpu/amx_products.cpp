@@ -94,20 +94,20 @@ bool AmxPanel::fill(const ConstMatrix& codes, const Tile& tile, int first) {
   return true;
 }
 
-TileLimits AmxFp8Products::limits(const MatmulProblem& problem) {
+TileLimits AmxFp8Products::limits(const Problem& problem) {
   const auto block_cols = static_cast<int>(problem.a.block.cols);
   return limits_of(kFp8TileTokens, problem.m(),
                    segments_in(problem.k(), block_cols) * amx::kFp8Squares);
 }
 
-AmxFp8Products::AmxFp8Products(const Host& host, const MatmulProblem& problem, const Tile& largest)
+AmxFp8Products::AmxFp8Products(const Host& host, const Problem& problem, const Tile& largest)
     : kernels_(*host.amx),
       panel_({kernels_.arrange_fp8, amx::kFp8Squares, static_cast<int>(problem.a.block.cols)},
              largest.tokens, problem.k()),
       token_scales_(static_cast<std::size_t>(panel_.most_band_segments()) * kSide),
       sums_(largest, token_step(largest)) {}
 
-const TileSums<float>& AmxFp8Products::sum(const MatmulProblem& problem, const Tile& tile) {
+const TileSums<float>& AmxFp8Products::sum(const Problem& problem, const Tile& tile) {
   sums_.clear(tile);
   for (int k = 0; k < problem.k(); k = panel_.end()) {
     if (panel_.fill(problem.a.codes, tile, k)) read_token_scales(problem.a, tile);
@@ -152,18 +152,18 @@ void AmxFp8Products::multiply_strip(const ConstQuantized& b, const Tile& tile, i
   kernels_.multiply_fp8(panel, strip);
 }
 
-TileLimits AmxW4A8Products::limits(const W4A8Problem& problem) {
+TileLimits AmxW4A8Products::limits(const Problem& problem) {
   return limits_of(kW4A8TileTokens, problem.m(),
-                   segments_in(problem.k(), w4a8::kGroupCols) * amx::kInt8Squares);
+                   segments_in(problem.k(), qserve::kGroupCols) * amx::kInt8Squares);
 }
 
-AmxW4A8Products::AmxW4A8Products(const Host& host, const W4A8Problem& problem, const Tile& largest)
+AmxW4A8Products::AmxW4A8Products(const Host& host, const Problem& problem, const Tile& largest)
     : kernels_(*host.amx),
-      panel_({kernels_.arrange_int8, amx::kInt8Squares, w4a8::kGroupCols}, largest.tokens,
+      panel_({kernels_.arrange_int8, amx::kInt8Squares, qserve::kGroupCols}, largest.tokens,
              problem.k()),
       sums_(largest, token_step(largest)) {}
 
-const TileSums<std::int32_t>& AmxW4A8Products::sum(const W4A8Problem& problem, const Tile& tile) {
+const TileSums<std::int32_t>& AmxW4A8Products::sum(const Problem& problem, const Tile& tile) {
   sums_.clear(tile);
   for (int k = 0; k < problem.k(); k = panel_.end()) {
     panel_.fill(problem.a.codes, tile, k);

@@ -50,11 +50,11 @@ class AmxPanel {
 
 class AmxFp8Products {
  public:
-  static TileLimits limits(const MatmulProblem& problem);
+  static TileLimits limits(const Problem& problem);
 
-  AmxFp8Products(const Host& host, const MatmulProblem& problem, const Tile& largest);
+  AmxFp8Products(const Host& host, const Problem& problem, const Tile& largest);
 
-  const TileSums<float>& sum(const MatmulProblem& problem, const Tile& tile);
+  const TileSums<float>& sum(const Problem& problem, const Tile& tile);
 
  private:
   void read_token_scales(const ConstQuantized& a, const Tile& tile);
@@ -69,11 +69,11 @@ class AmxFp8Products {
 
 class AmxW4A8Products {
  public:
-  static TileLimits limits(const W4A8Problem& problem);
+  static TileLimits limits(const Problem& problem);
 
-  AmxW4A8Products(const Host& host, const W4A8Problem& problem, const Tile& largest);
+  AmxW4A8Products(const Host& host, const Problem& problem, const Tile& largest);
 
-  const TileSums<std::int32_t>& sum(const W4A8Problem& problem, const Tile& tile);
+  const TileSums<std::int32_t>& sum(const Problem& problem, const Tile& tile);
 
  private:
   const amx::Kernels& kernels_;

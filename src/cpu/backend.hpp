@@ -6,6 +6,7 @@
 #include "octavo/context.hpp"
 #include "plan/problem.hpp"
 #include "plan/steps.hpp"
+#include "plan/target.hpp"
 
 namespace octavo::cpu {
 
@@ -35,9 +36,7 @@ void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions&
 void dequantize(const ConstQuantized& x, const Matrix& out, const Host& host);
 
 /// The problems differ only in their rows and their data, as a grouped matmul's parts do.
-void matmul(std::span<const MatmulProblem> problems, const Host& host);
-inline void matmul(const MatmulProblem& problem, const Host& host) { matmul({&problem, 1}, host); }
-void matmul(const W4A8Problem& problem, const Host& host);
+void matmul(std::span<const Problem> problems, const Host& host);
 
 void run(const SiluMulStep& step, const Host& host);
 void run(const RmsNormStep& step, const Host& host);

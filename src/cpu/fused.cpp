@@ -10,6 +10,7 @@
 #include "cpu/scratch.hpp"
 #include "cpu/threads.hpp"
 #include "numeric/activation.hpp"
+#include "numeric/int8.hpp"
 
 namespace octavo::cpu {
 namespace {
@@ -76,7 +77,7 @@ void to_fp8(const auto& step, Row& values, std::int64_t row, const Host& host) {
 void to_int8(const Run& run, float floor, const Int8Rows& out, std::int64_t row,
              const RowKernels& kernels) {
   const float amax = run.count > 0 ? kernels.amax(run, 0) : 0;
-  float scale = w4a8::row_scale(amax, floor, out.scales.dtype);
+  float scale = int8::row_scale(amax, floor, out.scales.dtype);
   kernels.store(out.scales, {row}, {&scale, 1});
   kernels.load(out.scales, {row}, {&scale, 1});  // As it was rounded.
   if (run.count > 0) kernels.encode(run, scale, out.codes, {row});

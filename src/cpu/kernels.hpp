@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#include "numeric/w4a8.hpp"
+#include "format/qserve.hpp"
 #include "octavo/matrix.hpp"
 
 namespace octavo::cpu {
@@ -99,7 +99,7 @@ struct Fp8Kernels {
 /// A token's share of a group. Each word of four codes lies where a line of packed weights has the
 /// same values of K, and so twice: the line's neighbouring words belong to two channels.
 struct alignas(kLineBytes) TokenGroup {
-  std::array<std::uint32_t, 2 * w4a8::kGroupCols / 4> words;
+  std::array<std::uint32_t, 2 * qserve::kGroupCols / 4> words;
 };
 
 /// The packed weights of 32 channels. Each group takes `kGroupBytes`.
@@ -111,7 +111,7 @@ struct PackedStrip {
   std::ptrdiff_t zero_stride;
 };
 
-inline constexpr std::ptrdiff_t kGroupBytes = w4a8::kGroupCols * w4a8::kPackSide / 2;
+inline constexpr std::ptrdiff_t kGroupBytes = qserve::kGroupCols * qserve::kPackSide / 2;
 
 /// 32 channels over all of K.
 struct W4A8Strip {

@@ -12,6 +12,8 @@
 #include "cpu/tile_sums.hpp"
 #include "cpu/tiles.hpp"
 #include "cpu/vector_products.hpp"
+#include "numeric/int8.hpp"
+#include "reference/reference.hpp"
 
 namespace octavo::cpu {
 namespace {
@@ -30,7 +32,7 @@ std::span<float> load_channels(const ConstMatrix& row, float absent, const Tile&
   return values;
 }
 
-void store(const MatmulProblem& problem, const Tile& tile, const TileSums<float>& sums,
+void store(const Problem& problem, const Tile& tile, const TileSums<float>& sums,
            const Kernels& kernels) {
   ChannelValues buffer;
   const auto biases = load_channels(problem.bias, 0, tile, kernels, buffer);
@@ -41,12 +43,12 @@ void store(const MatmulProblem& problem, const Tile& tile, const TileSums<float>
   }
 }
 
-void store(const W4A8Problem& problem, const Tile& tile, const TileSums<std::int32_t>& sums,
+void store(const Problem& problem, const Tile& tile, const TileSums<std::int32_t>& sums,
            const Kernels& kernels) {
   std::array<ChannelValues, 4> buffers;
-  const auto scales = load_channels(problem.b.scales, 0, tile, kernels, buffers[0]);
-  const auto zeros = load_channels(problem.b.zeros, 0, tile, kernels, buffers[1]);
-  const auto biases = load_channels(problem.bias, w4a8::kNoBias, tile, kernels, buffers[2]);
+  const auto scales = load_channels(transposed(problem.b.scales), 0, tile, kernels, buffers[0]);
+  const auto zeros = load_channels(transposed(problem.b.zeros), 0, tile, kernels, buffers[1]);
+  const auto biases = load_channels(problem.bias, int8::kNoBias, tile, kernels, buffers[2]);
   const auto results = std::span(buffers[3]).first(tile.channels);
   const bool per_channel = problem.b.zeros.data != nullptr;
   for (int token = 0; token < tile.tokens; ++token) {
@@ -63,7 +65,7 @@ void store(const W4A8Problem& problem, const Tile& tile, const TileSums<std::int
 }
 
 /// Each thread has its own `Products`, with scratch memory for the largest tile.
-template <class Products, class Problem>
+template <class Products>
 void run_tiles(std::span<const Problem> problems, const Host& host) {
   std::vector<Tiles> tiles;
   std::vector<std::int64_t> starts = {0};
@@ -90,24 +92,21 @@ void run_tiles(std::span<const Problem> problems, const Host& host) {
 
 }  // namespace
 
-/// AMX rounds its own way, so it takes every batch: a row's bits must not depend on their size.
-void matmul(std::span<const MatmulProblem> problems, const Host& host) {
+void matmul(std::span<const Problem> problems, const Host& host) {
   if (problems.empty()) return;
-  if (host.amx != nullptr) {
-    run_tiles<AmxFp8Products>(problems, host);
-  } else {
-    run_tiles<VectorFp8Products>(problems, host);
+  const format::Operands operands = problems[0].operands();
+  if (operands.tokens == DType::fp8) {
+    // AMX rounds its own way, so it takes every batch: a row's bits must not depend on their size.
+    if (host.amx != nullptr) return run_tiles<AmxFp8Products>(problems, host);
+    return run_tiles<VectorFp8Products>(problems, host);
   }
-}
-
-/// Both ways are exact, and less than a register of tokens does not repay decoding the weights.
-void matmul(const W4A8Problem& problem, const Host& host) {
-  const std::span problems(&problem, 1);
-  if (host.amx != nullptr && problem.m() >= amx::kSide) {
-    run_tiles<AmxW4A8Products>(problems, host);
-  } else {
-    run_tiles<VectorW4A8Products>(problems, host);
+  if (operands.has_exact_sums() && operands.description().is_packed()) {
+    // Both ways are exact, and less than a register of tokens does not repay decoding the weights.
+    if (host.amx != nullptr && problems[0].m() >= amx::kSide)
+      return run_tiles<AmxW4A8Products>(problems, host);
+    return run_tiles<VectorW4A8Products>(problems, host);
   }
+  for (const Problem& problem : problems) reference::matmul(problem);
 }
 
 }  // namespace octavo::cpu

@@ -8,8 +8,8 @@
 namespace octavo::cpu {
 namespace {
 
-using w4a8::kGroupCols;
-using w4a8::kPackSide;
+using qserve::kGroupCols;
+using qserve::kPackSide;
 
 static_assert(kTileChannelStep % kPackSide == 0);
 
@@ -27,18 +27,17 @@ VectorFp8Products::Span::Span(int first, int k, int block_cols)
   }
 }
 
-TileLimits VectorFp8Products::limits(const MatmulProblem& /*problem*/) {
+TileLimits VectorFp8Products::limits(const Problem& /*problem*/) {
   return {kPanelSpans, kTokenStep, kTileChannels};
 }
 
-VectorFp8Products::VectorFp8Products(const Host& host, const MatmulProblem& problem,
-                                     const Tile& largest)
+VectorFp8Products::VectorFp8Products(const Host& host, const Problem& problem, const Tile& largest)
     : kernels_(host.kernels.fp8),
       panel_spans_(std::min(largest.tokens * ceil_div(problem.k(), kSpanCols), kPanelSpans)),
       wide_(kStripChannels + panel_spans_),
       sums_(largest, 1) {}
 
-const TileSums<float>& VectorFp8Products::sum(const MatmulProblem& problem, const Tile& tile) {
+const TileSums<float>& VectorFp8Products::sum(const Problem& problem, const Tile& tile) {
   sums_.clear(tile);
   for (int k = 0; k < problem.k(); k = spans_.back().end) {
     widen_panel(problem.a, tile, k);
@@ -115,14 +114,14 @@ void VectorFp8Products::multiply_strip(const ConstQuantized& b, const Tile& tile
   }
 }
 
-TileLimits VectorW4A8Products::limits(const W4A8Problem& problem) {
+TileLimits VectorW4A8Products::limits(const Problem& problem) {
   constexpr int kPanelCols = 128 * 1024;  // 256 KB once arranged.
   constexpr int kBatch = 8;               // Of the widest inner loop.
   const int batches = std::clamp(kPanelCols / kBatch / std::max(problem.k(), 1), 1, 12);
   return {batches * kBatch, kTokenStep, kTileChannels};
 }
 
-VectorW4A8Products::VectorW4A8Products(const Host& host, const W4A8Problem& problem,
+VectorW4A8Products::VectorW4A8Products(const Host& host, const Problem& problem,
                                        const Tile& largest)
     : kernels_(host.kernels.w4a8),
       groups_(ceil_div(problem.k(), kGroupCols)),
@@ -130,17 +129,16 @@ VectorW4A8Products::VectorW4A8Products(const Host& host, const W4A8Problem& prob
       token_sums_(static_cast<std::size_t>(largest.tokens) * groups_),
       sums_(largest, 1) {}
 
-const TileSums<std::int32_t>& VectorW4A8Products::sum(const W4A8Problem& problem,
-                                                      const Tile& tile) {
+const TileSums<std::int32_t>& VectorW4A8Products::sum(const Problem& problem, const Tile& tile) {
   if (groups_ == 0) {
     sums_.clear(tile);
     return sums_;
   }
   if (tile.first_token != arranged_from_) arrange(problem.a.codes, tile);
-  const Int4Weight& b = problem.b;
+  const Weights& b = problem.b;
   for (int channel = 0; channel < tile.channels; channel += kPackSide) {
     kernels_.multiply({.weights = packed_strip(b, tile.first_channel + channel),
-                       .end_of_weights = element<std::uint8_t>(b.packed, b.packed.rows, 0),
+                       .end_of_weights = element<std::uint8_t>(b.codes, b.codes.rows, 0),
                        .groups = groups_,
                        .tokens = tokens_.data(),
                        .token_sums = token_sums_.data(),

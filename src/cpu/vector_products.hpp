@@ -17,11 +17,11 @@ namespace octavo::cpu {
 /// Tokens are widened into the panel, and each strip of weights into L1 as its turn comes.
 class VectorFp8Products {
  public:
-  static TileLimits limits(const MatmulProblem& problem);
+  static TileLimits limits(const Problem& problem);
 
-  VectorFp8Products(const Host& host, const MatmulProblem& problem, const Tile& largest);
+  VectorFp8Products(const Host& host, const Problem& problem, const Tile& largest);
 
-  const TileSums<float>& sum(const MatmulProblem& problem, const Tile& tile);
+  const TileSums<float>& sum(const Problem& problem, const Tile& tile);
 
  private:
   /// Where a span's segments lie.
@@ -54,11 +54,11 @@ class VectorFp8Products {
 /// The panel holds all of K, and weights are multiplied as they are stored.
 class VectorW4A8Products {
  public:
-  static TileLimits limits(const W4A8Problem& problem);
+  static TileLimits limits(const Problem& problem);
 
-  VectorW4A8Products(const Host& host, const W4A8Problem& problem, const Tile& largest);
+  VectorW4A8Products(const Host& host, const Problem& problem, const Tile& largest);
 
-  const TileSums<std::int32_t>& sum(const W4A8Problem& problem, const Tile& tile);
+  const TileSums<std::int32_t>& sum(const Problem& problem, const Tile& tile);
 
  private:
   void arrange(const ConstMatrix& codes, const Tile& tile);

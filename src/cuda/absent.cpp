@@ -15,7 +15,8 @@ bool is_built() { return false; }
 bool has_driver() { return false; }
 
 // NOLINTBEGIN(readability-named-parameter)
-DeviceInfo device_info(int) { absent(); }
+int architecture_of(int) { absent(); }
+Target target_of(int, bool) { absent(); }
 bool is_capturing(const Context&) { absent(); }
 void copy_to_host(std::span<std::byte>, const void*, const Context&) { absent(); }
 void quantize(const ConstMatrix&, const Quantized&, const QuantizeOptions&, const Context&) {
@@ -29,29 +30,7 @@ void run(const Int8Step<Gating>&, const Context&) { absent(); }
 void run(const Int8Step<Norming>&, const Context&) { absent(); }
 void run(const DispatchStep&, const Context&) { absent(); }
 void run(const CombineStep&, const Context&) { absent(); }
-void matmul_any_layout(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
-void matmul_any_layout(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
-void grouped_matmul_any_layout(const GroupedProblem&, const plan::GroupedPlan&, const Context&) {
-  absent();
-}
-void matmul_sm80(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
-void matmul_sm90(const MatmulProblem&, const plan::MatmulPlan&, const Context&) { absent(); }
-void linear_sm90(const ConstMatrix&, const MatmulProblem&, const plan::MatmulPlan&,
-                 const Context&) {
-  absent();
-}
-void linear_sm90(const ConstMatrix&, const W4A8Problem&, const plan::MatmulPlan&, const Context&) {
-  absent();
-}
-void matmul_sm80(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
-void matmul_sm90(const W4A8Problem&, const plan::MatmulPlan&, const Context&) { absent(); }
-void grouped_matmul_sm80(const GroupedProblem&, const plan::GroupedPlan&, const Context&) {
-  absent();
-}
-void grouped_matmul_sm90(const GroupedProblem&, const plan::GroupedPlan&, std::byte*,
-                         const Context&) {
-  absent();
-}
+void matmul(const Problem&, const plan::Plan&, std::byte*, const Context&) { absent(); }
 // NOLINTEND(readability-named-parameter)
 
 }  // namespace octavo::gpu

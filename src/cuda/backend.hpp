@@ -7,8 +7,7 @@
 #include "octavo/context.hpp"
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
-#include "plan/grouped_plan.hpp"
-#include "plan/matmul_plan.hpp"
+#include "plan/plan.hpp"
 #include "plan/problem.hpp"
 #include "plan/steps.hpp"
 
@@ -20,13 +19,12 @@ bool is_built();
 /// Does not start CUDA, which would keep a forked process from using it.
 bool has_driver();
 
-struct DeviceInfo {
-  int architecture = 0;  ///< 90 for sm90.
-  int sm_count = 0;
-  int shared_bytes = 0;  ///< In each SM.
-};
+/// 90 for sm90.
+int architecture_of(int device_index);
 
-DeviceInfo device_info(int device_index);
+/// All but the back end. For clusters it needs the device's context, and makes one if there is
+/// none.
+Target target_of(int device_index, bool with_clusters = false);
 
 /// Whether the stream is being captured into a graph, and so cannot be waited for.
 bool is_capturing(const Context& context);
@@ -44,26 +42,8 @@ void run(const Int8Step<Gating>& step, const Context& context);
 void run(const Int8Step<Norming>& step, const Context& context);
 void run(const DispatchStep& step, const Context& context);
 void run(const CombineStep& step, const Context& context);
-void matmul_any_layout(const MatmulProblem& problem, const plan::MatmulPlan& plan,
-                       const Context& context);
-void matmul_any_layout(const W4A8Problem& problem, const plan::MatmulPlan& plan,
-                       const Context& context);
-void grouped_matmul_any_layout(const GroupedProblem& problem, const plan::GroupedPlan& plan,
-                               const Context& context);
-void matmul_sm80(const MatmulProblem& problem, const plan::MatmulPlan& plan,
-                 const Context& context);
-void matmul_sm90(const MatmulProblem& problem, const plan::MatmulPlan& plan,
-                 const Context& context);
-/// For a plan that `plan::can_quantize`. The activations are `x`, and `problem.a` is not touched.
-void linear_sm90(const ConstMatrix& x, const MatmulProblem& problem, const plan::MatmulPlan& plan,
-                 const Context& context);
-void linear_sm90(const ConstMatrix& x, const W4A8Problem& problem, const plan::MatmulPlan& plan,
-                 const Context& context);
-void matmul_sm80(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context);
-void matmul_sm90(const W4A8Problem& problem, const plan::MatmulPlan& plan, const Context& context);
-void grouped_matmul_sm80(const GroupedProblem& problem, const plan::GroupedPlan& plan,
-                         const Context& context);
-void grouped_matmul_sm90(const GroupedProblem& problem, const plan::GroupedPlan& plan,
-                         std::byte* workspace, const Context& context);
+/// For a plan that is not the host's. Only the slow kernel is ever given an empty K.
+void matmul(const Problem& problem, const plan::Plan& plan, std::byte* workspace,
+            const Context& context);
 
 }  // namespace octavo::gpu

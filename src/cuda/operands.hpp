@@ -19,11 +19,11 @@ struct Scales {
   Divisor steps_per_scale;  ///< Scaling steps along K that one scale block spans.
 
   /// For a kernel that scales its sums after every `k_per_scale` values.
-  static Scales of(const MatmulProblem& problem, int k_per_scale, std::int64_t expert_stride = 0) {
+  static Scales of(const Problem& problem, int k_per_scale) {
     const int block_cols = static_cast<int>(problem.b.block.cols);
     return {.tokens = problem.a.scales,
             .weights = problem.b.scales,
-            .expert_stride = expert_stride,
+            .expert_stride = problem.b.scale_stride,
             .channels = problem.n(),
             .tokens_per_block = Divisor(static_cast<int>(problem.a.block.rows)),
             .channels_per_block = Divisor(static_cast<int>(problem.b.block.rows)),

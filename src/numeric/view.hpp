@@ -1,6 +1,7 @@
 // Addressing within matrix views.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -14,6 +15,12 @@ OCTAVO_HOST_DEVICE constexpr int size_of(DType dtype) {
   if (dtype == DType::fp8 || dtype == DType::int8) return 1;
   if (dtype == DType::int64) return 8;
   return dtype == DType::fp32 || dtype == DType::int32 ? 4 : 2;
+}
+
+inline const char* name_of(DType dtype) {
+  constexpr std::array kNames = {"fp8", "bf16", "fp16", "fp32", "int32", "int64", "int8"};
+  const auto index = static_cast<std::size_t>(dtype);
+  return index < kNames.size() ? kNames.at(index) : "an unknown type";
 }
 
 /// Element `(row, col)` of a matrix that is known to hold `T`.
@@ -53,6 +60,11 @@ OCTAVO_HOST_DEVICE BasicQuantized<Memory> slice_rows(const BasicQuantized<Memory
                                                      std::int64_t first, std::int64_t count) {
   return {slice_rows(matrix.codes, first, count), slice_rows(matrix.scales, first, count),
           matrix.block};
+}
+
+OCTAVO_HOST_DEVICE ConstMatrix transposed(const ConstMatrix& matrix) {
+  return {matrix.data, matrix.dtype,      matrix.cols,
+          matrix.rows, matrix.col_stride, matrix.row_stride};
 }
 
 inline bool is_empty(const ConstMatrix& matrix) { return matrix.rows == 0 || matrix.cols == 0; }

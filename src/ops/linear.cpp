@@ -1,155 +1,176 @@
-#include "octavo/linear.hpp"
+#include "ops/linear.hpp"
 
 #include <algorithm>
 #include <cstdint>
-#include <memory>
-#include <utility>
+#include <variant>
 
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
-#include "octavo/w4a8.hpp"
-#include "ops/matmul.hpp"
+#include "octavo/linear.hpp"
 #include "ops/quantize.hpp"
 #include "ops/steps.hpp"
 #include "ops/target.hpp"
-#include "ops/validate.hpp"
 
 namespace octavo {
+namespace ops {
 namespace {
 
-constexpr std::int64_t kWorkspaceLimit = 32'000'000;
-constexpr std::int64_t kAlignment = 128;  // Rows of codes start on cache lines, as TMA likes them.
-
-/// Quantised activations in the workspace. Tall inputs pass through it in several batches.
-class Scratch {
- public:
-  /// Each row has this many fp32 values beside its codes.
-  Scratch(const ConstMatrix& x, std::int64_t floats)
-      : cols_(x.cols),
-        floats_(floats),
-        code_stride_(round_up(x.cols, kAlignment)),
-        row_bytes_(code_stride_ + floats * size_of(DType::fp32)),
-        rows_(batch_rows(x.rows, row_bytes_)) {}
-
-  std::int64_t rows() const { return rows_; }
-  std::size_t bytes() const { return rows_ * row_bytes_ + kAlignment; }
-
-  /// The codes, and the floats.
-  std::pair<Matrix, Matrix> place(std::span<std::byte> workspace, std::int64_t rows,
-                                  DType dtype) const {
-    void* codes = workspace.data();
-    std::size_t space = workspace.size();
-    std::align(kAlignment, rows * row_bytes_, codes, space);
-    void* floats = static_cast<std::byte*>(codes) + rows * code_stride_;
-    return {{codes, dtype, rows, cols_, code_stride_}, {floats, DType::fp32, rows, floats_}};
-  }
-
- private:
-  /// Batches of about equal height, in whole tiles of the tallest kernel where that is possible.
-  static std::int64_t batch_rows(std::int64_t rows, std::int64_t row_bytes) {
-    constexpr std::int64_t kTallestTile = 256;
-    if (rows * row_bytes + kAlignment <= kWorkspaceLimit || rows == 0) return rows;
-    const std::int64_t most = std::max<std::int64_t>((kWorkspaceLimit - kAlignment) / row_bytes, 1);
-    if (most < kTallestTile) return most;
-    const std::int64_t batches = ceil_div(rows, most - most % kTallestTile);
-    return round_up(ceil_div(rows, batches), kTallestTile);
-  }
-
-  std::int64_t cols_;
-  std::int64_t floats_;
-  std::int64_t code_stride_;
-  std::int64_t row_bytes_;
-  std::int64_t rows_;
-};
-
-Scratch checked_scratch(const ConstMatrix& x, const ConstQuantized& weight) {
-  ops::check_floats({"x"}, x);
-  ops::check_block({"weight", "block"}, weight.block);
-  return {x, ceil_div(x.cols, weight.block.cols)};
+/// FP8 rows have a scale for each block, and INT8 rows a scale and a sum.
+Scratch scratch_for(const ConstMatrix& x, const Weights& weights) {
+  const bool has_sums = format::description_of(weights.format).byte_tokens == DType::int8;
+  return {x, has_sums ? 2 : ceil_div(x.cols, weights.block.cols)};
 }
 
-/// Room for a scale and a sum.
-Scratch checked_scratch(const ConstMatrix& x, const Int4Weight& /*weight*/) {
-  ops::check_floats({"x"}, x);
-  return {x, 2};
+Problem check_linear(const ConstMatrix& x, const Weight& weight, const Matrix& out,
+                     const MatmulOptions& options) {
+  const Weights weights = check_matrix("weight", weight);
+  return check_problem("x", check_tokens(x, weights), "weight", weights, out, options);
 }
 
-/// A quantiser admits the next kernel only once all earlier work has finished. So the weights are
-/// as good as constant.
-void run_after_quantizer(auto problem, const plan::MatmulPlan& plan, const Context& context) {
-  problem.constant_weights = true;
-  ops::run_plan(problem, plan, context);
-}
-
-/// Quantises a batch into the workspace, as the problem's activations, and multiplies it.
-void run_batch(MatmulProblem& problem, const ConstMatrix& x, const Scratch& scratch,
-               std::span<std::byte> workspace, const Target& target, const Context& context) {
-  const auto [codes, scales] = scratch.place(workspace, x.rows, DType::fp8);
-  const Quantized activations{codes, scales, {1, problem.b.block.cols}};
-  problem.a = activations;
-  const plan::MatmulPlan plan = plan::best_plan(problem, target);
-  if (activations.block.cols == plan::kBlockK && plan::can_quantize(plan, x)) {
-    gpu::linear_sm90(x, problem, plan, context);
-    return;
-  }
-  ops::run_quantize(x, activations, {}, target, context);
-  run_after_quantizer(problem, plan, context);
-}
-
-void run_batch(W4A8Problem& problem, const ConstMatrix& x, const Scratch& scratch,
-               std::span<std::byte> workspace, const Target& target, const Context& context) {
-  const auto [codes, floats] = scratch.place(workspace, x.rows, DType::int8);
-  auto* scales = static_cast<float*>(floats.data);
-  Int8Rows activations{codes, {scales, DType::fp32, x.rows, 1}};
-  if (problem.b.zeros.data != nullptr) activations.sums = {scales + x.rows, DType::fp32, x.rows, 1};
-  problem.a = activations;
-  const plan::MatmulPlan plan = plan::best_plan(problem, target);
-  if (plan::can_quantize(plan, x)) {
-    gpu::linear_sm90(x, problem, plan, context);
-    return;
-  }
-  ops::run_step(Int8Step<ConstMatrix>{x, activations, Int8Options{}.floor}, target, context);
-  run_after_quantizer(problem, plan, context);
-}
-
-void run_linear(const ConstMatrix& x, const auto& weight, const Matrix& out,
-                std::span<std::byte> workspace, const MatmulOptions& options,
-                const Context& context) {
-  const Scratch scratch = checked_scratch(x, weight);
-  auto problem = ops::check_layer(x.rows, x.cols, "weight", weight, out, options);
-  ops::check_writable({"out"}, out, {{{"x"}, x}});
-  ops::check_workspace(workspace, scratch.bytes(),
-                       {{{"x"}, x}, {{"bias"}, problem.bias}, {{"out"}, out}});
-  const ConstMatrix used{workspace.data(), DType::int8, 1,
-                         static_cast<std::int64_t>(scratch.bytes())};
-  ops::check_apart({{"workspace"}, used}, "weight", weight);
-
-  const Target target = ops::target_of(context);
-  for (std::int64_t first = 0; first < x.rows; first += scratch.rows()) {
-    const std::int64_t rows = std::min(scratch.rows(), x.rows - first);
-    problem.out = slice_rows(out, first, rows);
-    run_batch(problem, slice_rows(x, first, rows), scratch, workspace, target, context);
-  }
+/// These lie in the workspace, which the layer may write.
+Matrix writable(const ConstMatrix& matrix) {
+  return {const_cast<void*>(matrix.data),
+          matrix.dtype,
+          matrix.rows,
+          matrix.cols,
+          matrix.row_stride,
+          matrix.col_stride};
 }
 
 }  // namespace
 
+std::size_t Linear::workspace_bytes(const ConstMatrix& x, const Weight& weight,
+                                    const MatmulOptions& options) {
+  check_floats({"x"}, x);
+  check_block({"weight", "block"}, weight.parts().block);
+  return options.input_format == InputFormat::none ? 0 : scratch_for(x, weight.parts()).bytes();
+}
+
+Linear::Linear(const ConstMatrix& x, const Weight& weight, const Matrix& out,
+               const MatmulOptions& options, const Context& context, Unasked unasked)
+    : plain_(check_linear(x, weight, out, options)),
+      type_(permitted_type(options.input_format, plain_.b)),
+      must_quantize_(unasked == Unasked::quantize && !options.input_format),
+      scratch_(scratch_for(x, plain_.b)),
+      context_(context),
+      target_(target_of(context)) {}
+
+Problem Linear::quantized(std::int64_t first_row, std::span<std::byte> workspace) const {
+  const std::int64_t rows = std::min(scratch_.rows(), plain_.m() - first_row);
+  const auto [codes, floats] = scratch_.place(workspace, rows, type_.value_or(DType::fp8));
+  Problem batch = plain_;
+  batch.out = slice_rows(plain_.out, first_row, rows);
+  batch.a = {{codes, floats, plain_.a.block}, {}, slice_rows(plain_.a.codes, first_row, rows)};
+  if (codes.dtype == DType::int8) {
+    batch.a.scales = {floats.data, DType::fp32, rows, 1};
+    if (plain_.b.zeros.data != nullptr && floats.data != nullptr) {
+      batch.a.sums = {static_cast<float*>(floats.data) + rows, DType::fp32, rows, 1};
+    }
+  }
+  return batch;
+}
+
+bool Linear::quantizes() const {
+  if (!type_ || must_quantize_ || !is_gpu(target_.backend) || plain_.m() == 0) {
+    return type_.has_value();
+  }
+  Problem plain = plain_;
+  Problem batch = quantized(0);
+  if (plain_.batch_invariant) {
+    // Choose as for a middling batch of well-laid rows, whatever this one is.
+    constexpr std::int64_t kRows = 256;
+    const auto middling = [](const ConstMatrix& rows) {
+      return ConstMatrix{nullptr, rows.dtype, kRows, rows.cols, round_up(rows.cols, 16)};
+    };
+    plain.a.codes = batch.a.source = middling(plain.a.codes);
+    batch.a.codes = middling(batch.a.codes);
+  }
+  const float batches = static_cast<float>(plain.m()) / static_cast<float>(batch.m());
+  return batches * plan::best_plan(batch, target_).microseconds() <=
+         plan::best_plan(plain, target_).microseconds();
+}
+
+plan::Plan Linear::best_plan() const {
+  return plan::best_plan(quantizes() ? quantized(0) : plain_, target_);
+}
+
+std::vector<plan::Plan> Linear::all_plans() const {
+  return plan::all_plans(plan::Request::of(quantizes() ? quantized(0) : plain_, target_));
+}
+
+void Linear::run_batch(Problem batch, const plan::Plan& plan) const {
+  if (!plan.quantizes()) {
+    const Tokens& a = batch.a;
+    if (a.codes.dtype == DType::int8) {
+      const Int8Rows rows{writable(a.codes), writable(a.scales), writable(a.sums)};
+      run_step(Int8Step<ConstMatrix>{a.source, rows, Int8Options{}.floor}, target_, context_);
+    } else {
+      run_quantize(a.source, {writable(a.codes), writable(a.scales), a.block}, {}, target_,
+                   context_);
+    }
+    // A quantiser admits the next kernel only once all earlier work has finished. So the weights
+    // are as good as constant.
+    batch.constant_weights = true;
+  }
+  run_plan(batch, plan, context_);
+}
+
+void Linear::run(std::span<std::byte> workspace, std::int64_t forced) const {
+  const auto plan_for = [&](const Problem& problem) {
+    return forced >= 0 ? all_plans().at(forced) : plan::best_plan(problem, target_);
+  };
+  // The caller's mistake is reported even where these rows happen to need no workspace.
+  if (type_) {
+    check_workspace(workspace, scratch_.bytes(),
+                    {{{"x"}, plain_.a.codes}, {{"bias"}, plain_.bias}, {{"out"}, plain_.out}});
+    check_apart(as_named(workspace.first(scratch_.bytes())), "weight", plain_.b);
+  }
+  if (!quantizes()) {
+    run_plan(plain_, plan_for(plain_), context_);
+    return;
+  }
+  if (forced >= 0 && scratch_.rows() < plain_.m())
+    refuse({"x"}, "expected one batch for a forced plan");
+  for (std::int64_t first = 0; first < plain_.m(); first += scratch_.rows()) {
+    const Problem batch = quantized(first, workspace);
+    run_batch(batch, plan_for(batch));
+  }
+}
+
+}  // namespace ops
+
+std::size_t linear_workspace_bytes(const ConstMatrix& x, const Weight& weight,
+                                   const MatmulOptions& options) {
+  return ops::Linear::workspace_bytes(x, weight, options);
+}
+
 std::size_t linear_workspace_bytes(const ConstMatrix& x, const ConstQuantized& weight) {
-  return checked_scratch(x, weight).bytes();
+  return linear_workspace_bytes(x, Weight::fp8(weight));
 }
 
 std::size_t linear_workspace_bytes(const ConstMatrix& x, const Int4Weight& weight) {
-  return checked_scratch(x, weight).bytes();
+  return linear_workspace_bytes(x, Weight::qserve(weight));
+}
+
+void linear(const ConstMatrix& x, const Weight& weight, const Matrix& out,
+            std::span<std::byte> workspace, const MatmulOptions& options, const Context& context) {
+  ops::Linear(x, weight, out, options, context, ops::Unasked::choose).run(workspace);
 }
 
 void linear(const ConstMatrix& x, const ConstQuantized& weight, const Matrix& out,
             std::span<std::byte> workspace, const MatmulOptions& options, const Context& context) {
-  run_linear(x, weight, out, workspace, options, context);
+  ops::Linear(x, Weight::fp8(weight), out, options, context, ops::Unasked::quantize).run(workspace);
 }
 
 void linear(const ConstMatrix& x, const Int4Weight& weight, const Matrix& out,
             std::span<std::byte> workspace, const MatmulOptions& options, const Context& context) {
-  run_linear(x, weight, out, workspace, options, context);
+  ops::Linear(x, Weight::qserve(weight), out, options, context, ops::Unasked::quantize)
+      .run(workspace);
+}
+
+std::string explain_linear(const ConstMatrix& x, const Weight& weight, const Matrix& out,
+                           const MatmulOptions& options, const Context& context) {
+  return describe(ops::Linear(x, weight, out, options, context, ops::Unasked::choose).best_plan());
 }
 
 }  // namespace octavo

@@ -1,68 +1,105 @@
 #include "ops/matmul.hpp"
 
-#include <algorithm>
+#include <variant>
+#include <vector>
 
+#include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
+#include "numeric/int8.hpp"
+#include "ops/groups.hpp"
 #include "ops/target.hpp"
-#include "ops/validate.hpp"
+#include "reference/reference.hpp"
 
 namespace octavo {
 namespace ops {
+namespace {
 
-ConstMatrix with_plausible_stride(ConstMatrix codes) {
-  if (codes.rows == 1) codes.row_stride = std::max(codes.row_stride, codes.cols);
-  return codes;
-}
-
-ConstQuantized check_operand(std::string_view name, const ConstQuantized& operand) {
-  ConstQuantized checked = check_quantized(name, operand);
-  checked.codes = with_plausible_stride(checked.codes);
-  return checked;
-}
-
-void check_depth(std::string_view name, std::int64_t rows, std::int64_t cols, std::int64_t k) {
-  if (cols != k) {
-    refuse({name}, "expected shape [N, ", k, "] to match the activations, got [", rows, ", ", cols,
-           "]");
+void check_token_type(DType type, const Weights& b) {
+  const format::Description& description = format::description_of(b.format);
+  if (type != description.byte_tokens) {
+    refuse({"a", "codes"}, "expected ", name_of(description.byte_tokens), " for ", description.name,
+           " weights, got ", name_of(type));
   }
 }
 
-void check_equal_widths(const ConstQuantized& a, const ConstQuantized& b) {
-  if (a.block.cols != b.block.cols) {
-    refuse({"a", "block"}, "expected a width of ", b.block.cols, " like b's, got ", a.block.cols);
-  }
+bool allows_exact_sums(const Weights& b) {
+  return b.block.cols >= b.cols && b.cols <= int8::kMaxCols;
 }
+
+/// A dense problem for each group. Reading the groups checks them.
+std::vector<Problem> parts_of(const Problem& problem) {
+  if (!problem.b.is_stack) return {problem};
+  std::vector<Problem> parts;
+  for (const auto& group : read_groups(problem.groups, problem.experts(), problem.m())) {
+    parts.push_back(problem.of(group));
+  }
+  return parts;
+}
+
+std::string explain(const Problem& problem, const Context& context) {
+  return describe(plan::best_plan(problem, target_of(context)));
+}
+
+void run(const Problem& problem, const Context& context) {
+  run_plan(problem, plan::best_plan(problem, target_of(context)), context);
+}
+
+}  // namespace
 
 void check_max_sms(int max_sms) {
   if (max_sms < 0) refuse({"max_sms"}, "expected a positive count, or 0 for all, got ", max_sms);
 }
 
-ConstMatrix check_result(std::int64_t m, std::int64_t n, const Matrix& out,
-                         const MatmulOptions& options) {
+Tokens check_tokens(const ConstQuantized& a, const Weights& b) {
+  Tokens tokens{check_quantized("a", a)};
+  tokens.codes = with_plausible_stride(tokens.codes);
+  check_token_type(DType::fp8, b);
+  if (a.codes.cols == b.cols && tokens.block.cols != b.block.cols) {
+    refuse({"a", "block"}, "expected a width of ", b.block.cols, " like b's, got ",
+           tokens.block.cols);
+  }
+  return tokens;
+}
+
+Tokens check_tokens(const ConstInt8Rows& a, const Weights& b) {
+  check_int8_rows("a", a);
+  check_token_type(DType::int8, b);
+  if (!allows_exact_sums(b)) {
+    refuse({"b"}, "expected one scale along K and K under 131072 for INT8 inputs, got blocks of ",
+           b.block.cols, " in ", b.cols);
+  }
+  if (is_given(b.zeros) && !is_given(a.sums) && a.codes.rows > 0) {
+    refuse({"a", "sums"}, "expected each row's sum, which per-channel weights need, got none");
+  }
+  // With no K, such weights have no scale to finish a sum with. No floats give the same result.
+  if (b.scales.cols == 0)
+    return {{{nullptr, DType::bf16, a.codes.rows, a.codes.cols}, {}, b.block}};
+  return {{with_plausible_stride(a.codes), a.scales, {1, b.block.cols}}, a.sums};
+}
+
+Tokens check_tokens(const ConstMatrix& x, const Weights& b) {
+  check_floats({"x"}, x);
+  return {{with_plausible_stride(x), {}, {1, b.block.cols}}};
+}
+
+Problem check_problem(std::string_view a_name, const Tokens& a, std::string_view b_name,
+                      const Weights& b, const Matrix& out, const MatmulOptions& options) {
+  check_depth(b_name, b, a.codes.cols);
   const ConstMatrix bias = options.bias.value_or(ConstMatrix{});
   if (options.bias) {
     check_floats({"bias"}, bias);
-    check_shape({"bias"}, bias, 1, n);
+    check_shape({"bias"}, bias, 1, b.rows);
   }
   check_floats({"out"}, out);
-  check_shape({"out"}, out, m, n);
-  check_writable({"out"}, out, {{{"bias"}, bias}});
+  check_shape({"out"}, out, a.codes.rows, b.rows);
+  check_writable({"out"}, out,
+                 {{{"bias"}, bias},
+                  {{a_name, size_of(a.codes.dtype) == 1 ? "codes" : ""}, a.codes},
+                  {{a_name, "scales"}, a.scales},
+                  {{a_name, "sums"}, a.sums}});
+  check_apart({{"out"}, out}, b_name, b);
   check_max_sms(options.max_sms);
-  return bias;
-}
-
-void check_apart(const NamedMatrix& written, std::string_view name, const ConstQuantized& weight) {
-  check_writable(written.name, written.matrix,
-                 {{{name, "codes"}, weight.codes}, {{name, "scales"}, weight.scales}});
-}
-
-MatmulProblem check_layer(std::int64_t m, std::int64_t k, std::string_view weight_name,
-                          const ConstQuantized& weight, const Matrix& out,
-                          const MatmulOptions& options) {
-  const ConstQuantized b = check_operand(weight_name, weight);
-  check_depth(weight_name, b.codes.rows, b.codes.cols, k);
-  const ConstMatrix bias = check_result(m, b.codes.rows, out, options);
-  check_apart({{"out"}, out}, weight_name, b);
-  return {.a = {},
+  return {.a = a,
           .b = b,
           .out = out,
           .bias = bias,
@@ -71,27 +108,60 @@ MatmulProblem check_layer(std::int64_t m, std::int64_t k, std::string_view weigh
           .constant_weights = options.constant_weights};
 }
 
-MatmulProblem check_matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,
-                           const MatmulOptions& options) {
-  const ConstQuantized activations = check_operand("a", a);
-  MatmulProblem problem = check_layer(a.codes.rows, a.codes.cols, "b", b, out, options);
-  problem.a = activations;
-  check_equal_widths(problem.a, problem.b);
-  check_writable({"out"}, out, {{{"a", "codes"}, a.codes}, {{"a", "scales"}, a.scales}});
-  return problem;
+std::optional<DType> permitted_type(std::optional<InputFormat> wanted, const Weights& weights) {
+  if (wanted > InputFormat::int8) {
+    refuse({"input_format"}, "expected none, fp8 or int8, got ", static_cast<int>(*wanted));
+  }
+  const DType type = format::description_of(weights.format).byte_tokens;
+  const InputFormat own = type == DType::int8 ? InputFormat::int8 : InputFormat::fp8;
+  if (wanted.value_or(own) != own || weights.scales.cols == 0) return std::nullopt;
+  if (own == InputFormat::int8 && !allows_exact_sums(weights)) return std::nullopt;
+  return type;
+}
+
+void run_plan(const Problem& problem, const plan::Plan& plan, const Context& context,
+              std::byte* workspace) {
+  if (is_empty(problem.out) || problem.experts() == 0) return;
+  const auto* host = std::get_if<plan::HostLaunch>(&plan.launch);
+  if (host == nullptr) {
+    gpu::matmul(problem, plan, workspace, context);
+  } else if (host->target.backend == Backend::cpu) {
+    cpu::matmul(parts_of(problem), {host->target.isa, context});
+  } else {
+    for (const Problem& part : parts_of(problem)) reference::matmul(part);
+  }
 }
 
 }  // namespace ops
 
+void matmul(const ConstQuantized& a, const Weight& b, const Matrix& out,
+            const MatmulOptions& options, const Context& context) {
+  ops::run(ops::check_matmul(a, b, out, options), context);
+}
+
+void matmul(const ConstInt8Rows& a, const Weight& b, const Matrix& out,
+            const MatmulOptions& options, const Context& context) {
+  ops::run(ops::check_matmul(a, b, out, options), context);
+}
+
 void matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,
             const MatmulOptions& options, const Context& context) {
-  const MatmulProblem problem = ops::check_matmul(a, b, out, options);
-  ops::run_plan(problem, plan::best_plan(problem, ops::target_of(context)), context);
+  matmul(a, Weight::fp8(b), out, options, context);
+}
+
+void matmul(const ConstInt8Rows& a, const Int4Weight& b, const Matrix& out,
+            const MatmulOptions& options, const Context& context) {
+  matmul(a, Weight::qserve(b), out, options, context);
 }
 
 std::string explain_matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,
                            const MatmulOptions& options, const Context& context) {
-  return describe(plan::best_plan(ops::check_matmul(a, b, out, options), ops::target_of(context)));
+  return ops::explain(ops::check_matmul(a, Weight::fp8(b), out, options), context);
+}
+
+std::string explain_matmul(const ConstInt8Rows& a, const Int4Weight& b, const Matrix& out,
+                           const MatmulOptions& options, const Context& context) {
+  return ops::explain(ops::check_matmul(a, Weight::qserve(b), out, options), context);
 }
 
 }  // namespace octavo

@@ -1,65 +1,42 @@
 // The steps of a matmul, for callers inside the library that take them one by one.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
+#include <optional>
 #include <string_view>
 
-#include "cpu/backend.hpp"
-#include "cuda/backend.hpp"
 #include "octavo/context.hpp"
 #include "octavo/matmul.hpp"
 #include "ops/validate.hpp"
-#include "plan/matmul_plan.hpp"
+#include "ops/weight.hpp"
+#include "plan/plan.hpp"
 #include "plan/problem.hpp"
-#include "reference/reference.hpp"
 
 namespace octavo::ops {
 
-/// A lone row's stride is arbitrary. This gives it a plausible one, so that the row takes the same
-/// path as the matrix that it was cut from.
-ConstMatrix with_plausible_stride(ConstMatrix codes);
-
-/// Returns the operand as `MatmulProblem` holds it. The next takes such operands.
-ConstQuantized check_operand(std::string_view name, const ConstQuantized& operand);
-void check_equal_widths(const ConstQuantized& a, const ConstQuantized& b);
-
-/// A weight of `[rows, cols]` suits activations that are `k` wide.
-void check_depth(std::string_view name, std::int64_t rows, std::int64_t cols, std::int64_t k);
 void check_max_sms(int max_sms);
 
-/// Checks the bias, the cap and the output of an `[m, n]` product. Returns the bias, if any.
-ConstMatrix check_result(std::int64_t m, std::int64_t n, const Matrix& out,
-                         const MatmulOptions& options);
+/// Each returns the activations as a `Problem` with these weights holds them.
+Tokens check_tokens(const ConstQuantized& a, const Weights& b);
+Tokens check_tokens(const ConstInt8Rows& a, const Weights& b);
+Tokens check_tokens(const ConstMatrix& x, const Weights& b);
 
-/// `written` overlaps none of the weight's tensors.
-void check_apart(const NamedMatrix& written, std::string_view name, const ConstQuantized& weight);
-void check_apart(const NamedMatrix& written, std::string_view name, const Int4Weight& weight);
+/// Checks the rest of a dense matmul. Errors call the operands by these names.
+Problem check_problem(std::string_view a_name, const Tokens& a, std::string_view b_name,
+                      const Weights& b, const Matrix& out, const MatmulOptions& options);
 
-/// Checks all but the activations, which have `m` rows of `k`. The result's `a` is left empty.
-MatmulProblem check_layer(std::int64_t m, std::int64_t k, std::string_view weight_name,
-                          const ConstQuantized& weight, const Matrix& out,
-                          const MatmulOptions& options);
-W4A8Problem check_layer(std::int64_t m, std::int64_t k, std::string_view weight_name,
-                        const Int4Weight& weight, const Matrix& out, const MatmulOptions& options);
-
-W4A8Problem check_matmul(const ConstInt8Rows& a, const Int4Weight& b, const Matrix& out,
-                         const MatmulOptions& options);
-MatmulProblem check_matmul(const ConstQuantized& a, const ConstQuantized& b, const Matrix& out,
-                           const MatmulOptions& options);
-
-/// Runs one of the problem's own plans.
-void run_plan(const auto& problem, const plan::MatmulPlan& plan, const Context& context) {
-  if (is_empty(problem.out)) return;
-  if (plan.detour != nullptr) {
-    gpu::matmul_any_layout(problem, plan, context);
-    return;
-  }
-  switch (plan.backend) {
-    case Backend::reference: reference::matmul(problem); break;
-    case Backend::cpu: cpu::matmul(problem, {plan.isa, context}); break;
-    case Backend::sm80: gpu::matmul_sm80(problem, plan, context); break;
-    case Backend::sm90: gpu::matmul_sm90(problem, plan, context); break;
-  }
+Problem check_matmul(const auto& a, const Weight& b, const Matrix& out,
+                     const MatmulOptions& options) {
+  const Weights weights = check_matrix("b", b);
+  return check_problem("a", check_tokens(a, weights), "b", weights, out, options);
 }
+
+/// The 8-bit type that `wanted` lets inputs take, if any product has it and these weights.
+std::optional<DType> permitted_type(std::optional<InputFormat> wanted, const Weights& weights);
+
+/// The one way to a kernel. `plan` is one of the problem's own, and `workspace` is what it asks
+/// for.
+void run_plan(const Problem& problem, const plan::Plan& plan, const Context& context,
+              std::byte* workspace = nullptr);
 
 }  // namespace octavo::ops

@@ -5,7 +5,6 @@
 
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
-#include "ops/grouped.hpp"
 #include "ops/matmul.hpp"
 #include "ops/steps.hpp"
 #include "ops/target.hpp"
@@ -53,18 +52,29 @@ class Carver {
   std::int64_t used_ = 0;
 };
 
+/// The result has no activations, groups or output yet.
+Problem check_experts(std::string_view name, const Weight& experts, const GroupedOptions& options) {
+  ops::check_max_sms(options.max_sms);
+  return {.a = {},
+          .b = ops::check_stack(name, experts),
+          .out = {},
+          .bias = {},
+          .batch_invariant = options.batch_invariant,
+          .max_sms = options.max_sms};
+}
+
 /// The layer's five launches, with their intermediate results placed in the workspace.
 class Layer {
  public:
-  Layer(const ConstMatrix& x, const Routing& routing, const Experts& gate_up, const Experts& down,
+  Layer(const ConstMatrix& x, const Routing& routing, const Weight& gate_up, const Weight& down,
         const MoeOptions& options, const Context& context)
       : x_(x),
         routing_(routing),
         context_(context),
         first_expert_(options.first_expert),
         limit_(ops::check_limit(options.limit)),
-        first_(ops::check_experts("gate_up", gate_up, options.matmul)),
-        second_(ops::check_experts("down", down, options.matmul)) {
+        first_(check_experts("gate_up", gate_up, options.matmul)),
+        second_(check_experts("down", down, options.matmul)) {
     check_shapes();
     target_ = ops::target_of(context);
     // No batch has so many values that a kernel's block index could overflow.
@@ -75,6 +85,14 @@ class Layer {
   }
 
   std::size_t workspace_bytes() const { return bytes_; }
+
+  void check_apart(const ops::NamedMatrix& written) const {
+    ops::check_writable(
+        written.name, written.matrix,
+        {{{"x"}, x_}, {{"expert_ids"}, routing_.ids}, {{"expert_weights"}, routing_.weights}});
+    ops::check_apart(written, "gate_up", first_.b);
+    ops::check_apart(written, "down", second_.b);
+  }
 
   void run(const Matrix& out, std::byte* workspace) {
     place(workspace + (0 - reinterpret_cast<std::uintptr_t>(workspace)) % kAlignment);
@@ -94,14 +112,14 @@ class Layer {
     }
     ops::check_floats({"expert_weights"}, routing_.weights);
     ops::check_shape({"expert_weights"}, routing_.weights, x_.rows, routing_.ids.cols);
-    ops::check_depth("gate_up", first_.all.n(), first_.all.b.codes.cols, x_.cols);
-    if (first_.all.n() % 2 != 0) {
-      ops::refuse({"gate_up"}, "expected an even number of rows, got ", first_.all.n());
+    ops::check_depth("gate_up", first_.b, x_.cols);
+    if (first_.n() % 2 != 0) {
+      ops::refuse({"gate_up"}, "expected an even number of rows, got ", first_.n());
     }
-    ops::check_shape({"down"}, second_.all.b.codes, x_.cols, first_.all.n() / 2);
-    if (second_.experts != first_.experts) {
-      ops::refuse({"down"}, "expected ", first_.experts, " experts like gate_up, got ",
-                  second_.experts);
+    ops::check_shape({"down"}, second_.b.codes, x_.cols, first_.n() / 2);
+    if (second_.experts() != first_.experts()) {
+      ops::refuse({"down"}, "expected ", first_.experts(), " experts like gate_up, got ",
+                  second_.experts());
     }
     if (first_expert_ < 0) {
       ops::refuse({"first_expert"}, "expected 0 or more, got ", first_expert_);
@@ -113,19 +131,21 @@ class Layer {
     const std::int64_t rows = batch_ * routing_.ids.cols;
     Carver carver(memory);
     rows_ = carver.indices(rows);
-    offsets_ = carver.indices(first_.experts + 1);
-    second_.all.a = activations_ = carver.quantized(rows, second_.all.b);
+    offsets_ = carver.indices(first_.experts() + 1);
+    activations_ = carver.quantized(rows, second_.b);
+    second_.a = {activations_};
     // The last products take the place of what only the first matmul needed.
     Carver reuser = carver;
-    first_.all.a = tokens_ = carver.quantized(rows, first_.all.b);
-    first_.all.out = carver.matrix(x_.dtype, rows, first_.all.n());
-    second_.all.out = reuser.matrix(x_.dtype, rows, x_.cols);
+    tokens_ = carver.quantized(rows, first_.b);
+    first_.a = {tokens_};
+    first_.out = carver.matrix(x_.dtype, rows, first_.n());
+    second_.out = reuser.matrix(x_.dtype, rows, x_.cols);
     if (reuser.used() > carver.used()) carver = reuser;
 
     first_.groups = second_.groups =
-        Groups::offsets({offsets_, DType::int32, 1, first_.experts + 1});
-    first_plan_ = plan::plan_grouped(first_, target_);
-    second_plan_ = plan::plan_grouped(second_, target_);
+        Groups::offsets({offsets_, DType::int32, 1, first_.experts() + 1});
+    first_plan_ = plan::best_plan(first_, target_);
+    second_plan_ = plan::best_plan(second_, target_);
     matmul_workspace_ = carver.take(static_cast<std::int64_t>(
         std::max(first_plan_.workspace_bytes(), second_plan_.workspace_bytes())));
     return carver.used();
@@ -136,21 +156,21 @@ class Layer {
       run_step(DispatchStep{.x = slice_rows(x_, first, out.rows),
                             .ids = slice_rows(routing_.ids, first, out.rows),
                             .first_expert = first_expert_,
-                            .experts = first_.experts,
+                            .experts = first_.experts(),
                             .out = tokens_,
                             .offsets = offsets_,
                             .rows = rows_});
     }
-    ops::run_plan(first_, first_plan_, matmul_workspace_, context_);
-    if (!is_empty(first_.all.out)) {
+    ops::run_plan(first_, first_plan_, context_, matmul_workspace_);
+    if (!is_empty(first_.out)) {
       // The last offset is the number of rows that local experts have.
-      run_step(SiluMulStep{.source = {first_.all.out, limit_},
+      run_step(SiluMulStep{.source = {first_.out, limit_},
                            .out = activations_,
-                           .counts = {offsets_ + first_.experts, DType::int32, 1, 1},
+                           .counts = {offsets_ + first_.experts(), DType::int32, 1, 1},
                            .options = {}});
     }
-    ops::run_plan(second_, second_plan_, matmul_workspace_, context_);
-    run_step(CombineStep{.products = second_.all.out,
+    ops::run_plan(second_, second_plan_, context_, matmul_workspace_);
+    run_step(CombineStep{.products = second_.out,
                          .rows = rows_,
                          .weights = slice_rows(routing_.weights, first, out.rows),
                          .out = out});
@@ -163,14 +183,14 @@ class Layer {
   Context context_;
   std::int64_t first_expert_;
   float limit_;
-  GroupedProblem first_;
-  GroupedProblem second_;
+  Problem first_;
+  Problem second_;
   Target target_;
   std::int64_t batch_ = 0;
   std::size_t bytes_ = 0;
 
-  plan::GroupedPlan first_plan_;
-  plan::GroupedPlan second_plan_;
+  plan::Plan first_plan_;
+  plan::Plan second_plan_;
   std::int32_t* rows_ = nullptr;
   std::int32_t* offsets_ = nullptr;
   Quantized tokens_;
@@ -183,25 +203,19 @@ class Layer {
 std::size_t moe_workspace_bytes(const ConstMatrix& x, const Routing& routing,
                                 const Experts& gate_up, const Experts& down,
                                 const MoeOptions& options, const Context& context) {
-  return Layer(x, routing, gate_up, down, options, context).workspace_bytes();
+  return Layer(x, routing, ops::weight_of(gate_up), ops::weight_of(down), options, context)
+      .workspace_bytes();
 }
 
 void moe(const ConstMatrix& x, const Routing& routing, const Experts& gate_up, const Experts& down,
          const Matrix& out, std::span<std::byte> workspace, const MoeOptions& options,
          const Context& context) {
-  Layer layer(x, routing, gate_up, down, options, context);
+  Layer layer(x, routing, ops::weight_of(gate_up), ops::weight_of(down), options, context);
   ops::check_typed({"out"}, out, x.dtype);
   ops::check_shape({"out"}, out, x.rows, x.cols);
-  const std::initializer_list<ops::NamedMatrix> inputs = {{{"x"}, x},
-                                                          {{"expert_ids"}, routing.ids},
-                                                          {{"expert_weights"}, routing.weights},
-                                                          ops::codes_of("gate_up", gate_up),
-                                                          ops::scales_of("gate_up", gate_up),
-                                                          ops::codes_of("down", down),
-                                                          ops::scales_of("down", down)};
-  ops::check_writable({"out"}, out, inputs);
-  ops::check_workspace(workspace, layer.workspace_bytes(), inputs);
+  layer.check_apart({{"out"}, out});
   ops::check_workspace(workspace, layer.workspace_bytes(), {{{"out"}, out}});
+  layer.check_apart(ops::as_named(workspace.first(layer.workspace_bytes())));
   if (!is_empty(out)) layer.run(out, workspace.data());
 }
 

@@ -4,6 +4,7 @@
 #include "octavo/quantize.hpp"
 #include "ops/validate.hpp"
 #include "plan/problem.hpp"
+#include "plan/target.hpp"
 
 namespace octavo::ops {
 

@@ -47,18 +47,19 @@ Target cpu_target(std::optional<Backend> backend) {
 }
 
 Target gpu_target(std::optional<Backend> backend, int index) {
-  const gpu::DeviceInfo device = gpu::device_info(index);
+  const int architecture = gpu::architecture_of(index);
   const auto unable = [&](const std::string& need) {
     return DeviceError(need + ", but device " + std::to_string(index) + " is sm" +
-                       std::to_string(device.architecture));
+                       std::to_string(architecture));
   };
-  if (device.architecture < 80) throw unable("Octavo needs sm80 or later");
+  if (architecture < 80) throw unable("Octavo needs sm80 or later");
   // wgmma exists on sm90 alone: later architectures dropped it.
-  const bool hopper = device.architecture == 90;
+  const bool hopper = architecture == 90;
   if (backend == Backend::sm90 && !hopper) throw unable("OCTAVO_BACKEND asks for sm90");
-  return {.backend = hopper && backend != Backend::sm80 ? Backend::sm90 : Backend::sm80,
-          .sm_count = device.sm_count,
-          .shared_bytes = device.shared_bytes};
+  const bool takes_sm90 = hopper && backend != Backend::sm80;
+  Target target = gpu::target_of(index, takes_sm90);
+  target.backend = takes_sm90 ? Backend::sm90 : Backend::sm80;
+  return target;
 }
 
 }  // namespace

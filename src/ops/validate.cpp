@@ -1,7 +1,6 @@
 #include "ops/validate.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <numeric>
 
@@ -10,12 +9,6 @@
 
 namespace octavo::ops {
 namespace {
-
-const char* name_of(DType dtype) {
-  constexpr std::array kNames = {"fp8", "bf16", "fp16", "fp32", "int32", "int64", "int8"};
-  const auto index = static_cast<std::size_t>(dtype);
-  return index < kNames.size() ? kNames.at(index) : "an unknown type";
-}
 
 bool overlaps_itself(const ConstMatrix& matrix) {
   const std::int64_t down = std::abs(matrix.row_stride);
@@ -115,10 +108,10 @@ void check_floats(const Name& name, const ConstMatrix& matrix) {
   check_view(name, matrix);
 }
 
-ConstQuantized check_quantized(std::string_view name, ConstQuantized matrix) {
+ConstQuantized check_quantized(std::string_view name, ConstQuantized matrix, DType dtype) {
   const ConstMatrix& codes = matrix.codes;
   Block& block = matrix.block;
-  check_typed({name, "codes"}, codes, DType::fp8);
+  check_typed({name, "codes"}, codes, dtype);
   check_typed({name, "scales"}, matrix.scales, DType::fp32);
   check_block({name, "block"}, block);
   check_shape({name, "scales"}, matrix.scales, ceil_div(codes.rows, block.rows),

@@ -45,7 +45,8 @@ void check_indices(const Name& name, const ConstMatrix& matrix);
 void check_floats(const Name& name, const ConstMatrix& matrix);
 
 /// Well-formed codes and scales. Returns them with blocks cut down to the matrix's size.
-ConstQuantized check_quantized(std::string_view name, ConstQuantized matrix);
+ConstQuantized check_quantized(std::string_view name, ConstQuantized matrix,
+                               DType dtype = DType::fp8);
 
 /// Well-formed codes and scales, and sums if there are any.
 void check_int8_rows(std::string_view name, const ConstInt8Rows& rows);
@@ -54,6 +55,15 @@ struct NamedMatrix {
   Name name;
   ConstMatrix matrix;
 };
+
+inline NamedMatrix as_named(std::span<std::byte> workspace) {
+  return {{"workspace"}, {workspace.data(), DType::int8, 1, std::ssize(workspace)}};
+}
+
+/// An optional matrix is left out by giving it neither data nor elements.
+inline bool is_given(const ConstMatrix& matrix) {
+  return matrix.data != nullptr || (matrix.rows != 0 && matrix.cols != 0);
+}
 
 /// `out` overlaps neither itself nor any of `others`.
 void check_writable(const Name& name, const ConstMatrix& out,

@@ -15,7 +15,8 @@
 
 namespace octavo::plan {
 
-static_assert(kGroupedTokens == kRunAlignment, "With row ids, a tile is a run.");
+/// The height of a tile. With row ids, a tile is a run.
+inline constexpr int kGroupedTokens = kRunAlignment;
 
 /// Cutting K in fewer parts gains less than summing them costs.
 inline constexpr int kLeastSplit = 3;
@@ -41,6 +42,12 @@ class GroupedSchedule {
         band_height_(band_height(grid, 1)),
         band_units_(std::max(1, band_height_ * width_)),
         max_split_(max_split) {}
+
+  /// For blocks that work alone, on whole tiles.
+  static GroupedSchedule of(const GroupTable& groups, int tile_channels, int m, int n, int k,
+                            int depth) {
+    return {groups, TileGrid::of(kGroupedTokens, tile_channels, m, n, k, depth), 1, 1};
+  }
 
   OCTAVO_HOST_DEVICE const GroupTable& groups() const { return groups_; }
 

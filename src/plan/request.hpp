@@ -1,65 +1,47 @@
-// What a planner needs to know of a problem, and which kernels can run it.
+// What a planner needs to know of a problem.
 #pragma once
 
 #include <cstdint>
-#include <string>
 
-#include "plan/kernel_table.hpp"
+#include "format/table.hpp"
 #include "plan/problem.hpp"
+#include "plan/target.hpp"
 
 namespace octavo::plan {
 
-inline constexpr std::int64_t kTmaPitchLimit = std::int64_t{1} << 40;  ///< Bytes between rows.
-
 /// All that the choice of a kernel depends on.
 struct Request {
-  Backend backend = Backend::reference;
+  Target target;
   const char* obstacle = nullptr;  ///< Why no tuned GPU kernel can run the problem, if none can.
-  Format format = Format::fp8;
+  format::Operands operands;
   int m = 0;
   int n = 0;
   int k = 0;
   int block_rows = 0;  ///< The weights' block.
   int block_cols = 0;
-  int experts = 0;       ///< In grouped work, how many are expected to have `m` rows each.
-  int sms = 0;           ///< How many may be used.
-  int shared_bytes = 0;  ///< In each of them.
-  CpuIsa isa = CpuIsa::portable;
+  int experts = 0;  ///< Those who share the `m` rows in grouped work, or else 0.
+  int sms = 0;      ///< How many may be used.
   bool capped = false;
   bool batch_invariant = false;
+  bool awaits_quantizer = false;  ///< The tokens have yet to be quantised, which takes time.
+  bool has_lone_token = false;    ///< There is one, in a layout that a matmul could quantise.
 
-  static Request of(const MatmulProblem& problem, const Target& target);
-  static Request of(const W4A8Problem& problem, const Target& target);
+  static Request of(const Problem& problem, const Target& target);
   bool operator==(const Request&) const = default;
+
+  bool is_grouped() const { return experts > 0; }
+  /// Whether one scale covers all of K, so that it can wait for the epilogue.
+  bool scales_once() const { return block_cols >= k; }
+  /// Whether each aligned run of so many channels, or values of K, has one scale.
+  bool channels_share_scale(int run) const { return block_rows >= n || block_rows % run == 0; }
+  bool values_share_scale(int run) const { return block_cols >= k || block_cols % run == 0; }
+  /// Splitting K changes the order of float sums, and the best split depends on M.
+  bool may_split() const { return !batch_invariant || operands.has_exact_sums(); }
+  /// A block for each of `tiles`, as far as the cap allows.
+  int blocks_for(std::int64_t tiles) const;
 };
 
-/// The any-layout kernels' tile is a square of this side.
-inline constexpr int kAnyLayoutTile = 64;
-
-bool tma_can_read(const ConstMatrix& matrix);
-
-/// Whether each aligned run of `span` indices lies within one block.
-bool blocks_hold(int span, std::int64_t block, int extent);
-
-/// Whether the kernel's scales are fine enough for the request's blocks.
-bool reads_scales(const KernelShape& shape, const Request& request);
-
-/// What every plan says, whichever kernel it names.
-struct Route {
-  Backend backend = Backend::reference;
-  CpuIsa isa = CpuIsa::portable;
-  const char* detour = nullptr;  ///< Why a GPU runs the any-layout kernel, if it does.
-  int blocks = 0;
-  /// Whether to start while the preceding kernel ends. Not under a cap on SMs: blocks that wait
-  /// for their turn would hold the SMs that the cap keeps free.
-  bool overlaps = true;
-
-  /// With a block for each of `tiles`, as far as the cap allows.
-  static Route of(const Request& request, std::int64_t tiles = 0);
-
-  bool is_tuned() const { return is_gpu(backend) && detour == nullptr; }
-};
-
-std::string describe_untuned(const Route& route);
+/// Whether 16-byte copies, TMA's among them, can read the rows.
+bool has_copyable_rows(const ConstMatrix& matrix);
 
 }  // namespace octavo::plan

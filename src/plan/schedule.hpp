@@ -6,7 +6,6 @@
 
 #include "numeric/host_device.hpp"
 #include "numeric/integer.hpp"
-#include "plan/kernel_table.hpp"
 
 namespace octavo::plan {
 
@@ -18,7 +17,7 @@ struct Tile {
   int first_token;
   int tokens;  ///< How many exist: fewer than the kernel's at the edge, and possibly none.
   int first_channel;
-  int first_block;  ///< The K range, in blocks of `kBlockK`.
+  int first_block;  ///< The K range, in blocks of one stage's depth.
   int end_block;
 
   // In grouped work, where these differ from tile to tile:
@@ -26,6 +25,8 @@ struct Tile {
   bool weights_read_once = false;
 
   bool is_last = false;  ///< Of its block, in a `PersistentSchedule`.
+
+  OCTAVO_HOST_DEVICE int blocks() const { return end_block - first_block; }
 };
 
 /// A matmul cut into one kernel's tiles.
@@ -37,18 +38,17 @@ struct TileGrid {
   int channel_tiles = 0;
   int k_blocks = 0;
   int first_channel = 0;
+  int token_bytes = 0;  ///< In a whole row of K.
 
-  static constexpr TileGrid of(int tile_tokens, int tile_channels, int m, int n, int k) {
+  static constexpr TileGrid of(int tile_tokens, int tile_channels, int m, int n, int k, int depth,
+                               int value_bytes = 1) {
     return {.m = m,
             .tile_tokens = tile_tokens,
             .tile_channels = tile_channels,
             .token_tiles = ceil_div(m, tile_tokens),
             .channel_tiles = ceil_div(n, tile_channels),
-            .k_blocks = ceil_div(k, kBlockK)};
-  }
-
-  static constexpr TileGrid of(const KernelShape& shape, int m, int n, int k) {
-    return of(shape.tokens, shape.channels, m, n, k);
+            .k_blocks = ceil_div(k, depth),
+            .token_bytes = std::min(k, 1 << 28) * value_bytes};
   }
 
   /// The number of tiles, counting those beyond the edge that complete a pair.
@@ -73,7 +73,7 @@ struct TileGrid {
 inline int band_height(const TileGrid& grid, int stacked) {
   constexpr int kBandBytes = 12 << 20;
   constexpr int kSquareWaveTokens = 2048;
-  const int tokens = std::max(kSquareWaveTokens, kBandBytes / kBlockK / std::max(grid.k_blocks, 1));
+  const int tokens = std::max(kSquareWaveTokens, kBandBytes / std::max(grid.token_bytes, 1));
   return std::min(ceil_div(tokens, grid.tile_tokens * stacked),
                   ceil_div(grid.token_tiles, stacked));
 }

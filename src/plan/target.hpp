@@ -20,15 +20,31 @@ inline const char* name_of(Backend backend) {
 
 inline const char* name_of(CpuIsa isa) { return kCpuIsaNames.at(static_cast<std::size_t>(isa)); }
 
+inline constexpr int kMaxCluster = 8;  ///< The largest that every device with clusters can launch.
+
+/// For each size of cluster from 1 up, how many such clusters run at once with a block to an SM.
+/// A cluster lies within one GPC, so some sizes leave SMs idle.
+using ClusterCapacity = std::array<int, kMaxCluster>;
+
 struct Target {
   Backend backend = Backend::reference;
   int sm_count = 0;
-  int shared_bytes = 0;  ///< In each SM.
+  int shared_bytes = 0;    ///< In each SM.
+  float memory_bytes = 0;  ///< The memory's rated bandwidth, each microsecond.
+  float clock_mhz = 0;     ///< The SMs' highest.
+  ClusterCapacity clusters{};
   CpuIsa isa = CpuIsa::portable;
+
+  bool operator==(const Target&) const = default;
 };
 
-inline constexpr Target kH100{
-    .backend = Backend::sm90, .sm_count = 132, .shared_bytes = 228 * 1024};
+/// An H100 80GB HBM3, for planning with no device at hand.
+inline constexpr Target kH100{.backend = Backend::sm90,
+                              .sm_count = 132,
+                              .shared_bytes = 228 * 1024,
+                              .memory_bytes = 3.352e6F,
+                              .clock_mhz = 1980,
+                              .clusters = {132, 66, 39, 30, 22, 17, 15, 15}};
 
 inline bool is_gpu(Backend backend) { return backend == Backend::sm80 || backend == Backend::sm90; }
 

@@ -1,4 +1,4 @@
-// One element of any floating-point type, as fp32.
+// One element of a matrix of floats or codes, as fp32.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,7 @@ namespace octavo::reference {
 inline float load(const ConstMatrix& matrix, std::int64_t row, std::int64_t col) {
   switch (matrix.dtype) {
     case DType::fp8: return Fp8::decode(*element<Fp8::Code>(matrix, row, col));
+    case DType::int8: return *element<std::int8_t>(matrix, row, col);
     case DType::bf16: return Bf16::decode(*element<Bf16::Code>(matrix, row, col));
     case DType::fp16: return Fp16::decode(*element<Fp16::Code>(matrix, row, col));
     default: return *element<float>(matrix, row, col);

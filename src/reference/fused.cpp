@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "numeric/activation.hpp"
-#include "numeric/w4a8.hpp"
+#include "numeric/int8.hpp"
 #include "reference/element.hpp"
 #include "reference/reference.hpp"
 
@@ -74,11 +74,11 @@ void to_int8(const auto& step) {
     const Row values = row_of(step.source, row);
     float amax = 0;
     for (const float value : values) amax = max_magnitude(amax, value);
-    store(out.scales, row, 0, w4a8::row_scale(amax, step.floor, out.scales.dtype));
+    store(out.scales, row, 0, int8::row_scale(amax, step.floor, out.scales.dtype));
     const float scale = load(out.scales, row, 0);
     for (std::int64_t col = 0; col < out.codes.cols; ++col) {
       *element<std::int8_t>(out.codes, row, col) =
-          static_cast<std::int8_t>(w4a8::code_of(values[col] / scale));
+          static_cast<std::int8_t>(int8::code_of(values[col] / scale));
     }
     if (out.sums.data != nullptr) store(out.sums, row, 0, ordered_sum(values, std::plus()));
   }

@@ -10,8 +10,7 @@ namespace octavo::reference {
 
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options);
 void dequantize(const ConstQuantized& x, const Matrix& out);
-void matmul(const MatmulProblem& problem);
-void matmul(const W4A8Problem& problem);
+void matmul(const Problem& problem);
 
 void run(const SiluMulStep& step);
 void run(const RmsNormStep& step);

@@ -16,8 +16,10 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/threads.hpp"
-#include "numeric/w4a8.hpp"
+#include "format/qserve.hpp"
+#include "numeric/int8.hpp"
 #include "octavo/octavo.hpp"
+#include "ops/weight.hpp"
 #include "reference/reference.hpp"
 
 namespace octavo::cpu {
@@ -122,11 +124,11 @@ class EachIsa : public testing::TestWithParam<CpuIsa> {
                   [&] { return static_cast<std::int8_t>(least - 1 + up_to(count)); });
   }
 
-  static void expect_the_references_result(auto problem) {
+  static void expect_the_references_result(Problem problem) {
     std::vector<float> got(std::size_t{1} * problem.m() * problem.n());
     std::vector<float> want(got.size());
     problem.out = {got.data(), DType::fp32, problem.m(), problem.n()};
-    matmul(problem, Host(GetParam(), {}));
+    matmul({&problem, 1}, Host(GetParam(), {}));
     problem.out.data = want.data();
     reference::matmul(problem);
     EXPECT_EQ(got, want) << problem.m() << " x " << problem.n() << " x " << problem.k();
@@ -188,7 +190,7 @@ TEST_P(EachIsa, RoundsToFp8AsDivisionDoes) {
 TEST_P(EachIsa, RoundsToInt8AsDivisionDoes) {
   std::vector<float> levels(128);
   std::iota(levels.begin(), levels.end(), 0.0F);
-  const ConstMatrix x = around_ties(levels, [](float amax) { return amax / w4a8::kInt8Max; });
+  const ConstMatrix x = around_ties(levels, [](float amax) { return amax / int8::kInt8Max; });
   const Rows got(x, DType::int8);
   const Rows want(x, DType::int8);
   run(Int8Step<ConstMatrix>{x, {got.codes, got.scales}, kSmallestFloor}, Host(GetParam(), {}));
@@ -208,7 +210,7 @@ TEST_P(EachIsa, MultipliesFp8WithinItsBuffers) {
     };
     const int n = up_to(70);
     expect_the_references_result(
-        MatmulProblem{operand(any_tokens(trial)), operand(n), {}, powers_of_two(1, n)});
+        {{operand(any_tokens(trial))}, Weight::fp8(operand(n)).parts(), {}, powers_of_two(1, n)});
   }
 }
 
@@ -217,16 +219,18 @@ TEST_P(EachIsa, MultipliesW4A8WithinItsBuffers) {
     const int m = any_tokens(trial);
     const int n = up_to(70);
     const int k = up_to(700);
-    const int padded = round_up(n, w4a8::kPackSide);
-    const std::int64_t groups = ceil_div(k, w4a8::kGroupCols);
-    const Int4Weight weight{.packed = bytes(padded, groups * w4a8::kGroupCols / 2, -128, 256),
+    const int padded = round_up(n, qserve::kPackSide);
+    const std::int64_t groups = ceil_div(k, qserve::kGroupCols);
+    const Int4Weight weight{.packed = bytes(padded, groups * qserve::kGroupCols / 2, -128, 256),
                             .scales = powers_of_two(1, padded),
                             .group_scales = bytes(groups, padded, -4, 9),
                             .group_zeros = bytes(groups, padded, -60, 121),
                             .rows = n,
                             .cols = k};
-    expect_the_references_result(
-        W4A8Problem{{bytes(m, k, -128, 256), powers_of_two(m, 1)}, weight, {}, {}});
+    expect_the_references_result({{{bytes(m, k, -128, 256), powers_of_two(m, 1), {1, k}}},
+                                  ops::check_matrix("b", Weight::qserve(weight)),
+                                  {},
+                                  {}});
   }
 }
 

@@ -44,7 +44,7 @@ TEST_P(GroupedApi, MultipliesRaggedRowsWhateverTheWorkspaceHolds) {
   const Quantized a = quantized_rows(6, kK, {1, 128}, [](int row) { return row + 1; });
   const Experts b = experts(3, 128, kK);
   const Groups groups = Groups::ragged(indices({4, 0, 0}), indices({2, 0, 3}));
-  for (const int max_sms : {1, 8}) {  // Tickets are drawn, and then K is split.
+  for (const int max_sms : {1, 8}) {  // Work indices are drawn, and then K is split.
     const GroupedOptions options{.max_sms = max_sms};
     const auto workspace = take(grouped_matmul_workspace_bytes(a, b, options, context()), 3);
     for (int reuse = 0; reuse < 2; ++reuse) {

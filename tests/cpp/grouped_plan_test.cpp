@@ -1,4 +1,5 @@
-// Walks the grouped schedule as the GPU would, with the clusters drawing tickets in a random order.
+// Walks the grouped schedule as the GPU would, with the clusters drawing work indices in a random
+// order.
 #include "plan/grouped_plan.hpp"
 
 #include <gmock/gmock.h>
@@ -12,7 +13,7 @@
 #include <set>
 #include <vector>
 
-#include "plan/tickets.hpp"
+#include "plan/work_index.hpp"
 
 namespace octavo::plan {
 namespace {
@@ -59,9 +60,9 @@ class Sample {
     const GroupedSchedule schedule = schedule_of(problem, plan);
     const Mix mix(units(schedule, List::light), units(schedule, List::heavy));
     const int clusters = plan.blocks / plan.sharers;
-    split = schedule.split_for(mix.tickets(), clusters);
-    std::vector readers(clusters, TicketReader<OneLane>(schedule, mix));
-    for (int job = 0; job < mix.tickets() * split; ++job) {
+    split = schedule.split_for(mix.size(), clusters);
+    std::vector readers(clusters, WorkReader<OneLane>(schedule, mix));
+    for (int job = 0; job < mix.size() * split; ++job) {
       const std::size_t cluster = job < clusters ? job : random_() % clusters;
       ASSERT_TRUE(split == 1 || job < clusters) << "a block has room for one part's sums";
       const Place place = readers[cluster].place_of(job / split);
@@ -193,8 +194,8 @@ TEST(Mix, SpreadsEachListEvenlyUpToTheLargestCounts) {
        {std::pair{0, 7}, {7, 0}, {100, 33}, {1, 1 << 29}, {1 << 29, 1 << 29}}) {
     const Mix mix(light, heavy);
     EXPECT_EQ(mix.before(0, List::heavy), 0);
-    EXPECT_EQ(mix.before(mix.tickets(), List::heavy), heavy);
-    EXPECT_NEAR(mix.before(mix.tickets() / 2, List::heavy), heavy / 2.0, 1 + heavy * 1e-6);
+    EXPECT_EQ(mix.before(mix.size(), List::heavy), heavy);
+    EXPECT_NEAR(mix.before(mix.size() / 2, List::heavy), heavy / 2.0, 1 + heavy * 1e-6);
   }
 }
 

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "arena.hpp"
-#include "numeric/w4a8.hpp"
+#include "format/qserve.hpp"
 #include "octavo/octavo.hpp"
 #include "reference/element.hpp"
 
@@ -89,8 +89,8 @@ INSTANTIATE_TEST_SUITE_P(Devices, W4A8Api, testing::Values(DeviceKind::cpu, Devi
 TEST(Decoder, GivesEveryValidWeightWhateverItsNeighbours) {
   for (int scale = -128; scale < 128; ++scale) {
     for (int zero = -128; zero < 128; ++zero) {
-      const w4a8::Decoder decode(static_cast<std::uint8_t>(scale) << 8,
-                                 static_cast<std::uint8_t>(zero) << 8, 1);
+      const qserve::Decoder decode(static_cast<std::uint8_t>(scale) << 8,
+                                   static_cast<std::uint8_t>(zero) << 8, 1);
       for (int i = 0; i < 256; ++i) {
         const int low = i % 16 * scale + zero;
         const int high = i / 16 * scale + zero;

@@ -50,7 +50,7 @@ def threads(count):
 
 
 def test_the_plan_names_the_instruction_set(cpu_isa):
-    assert octavo.explain_matmul(*operands(1, 8, 8, "cpu")) == f"cpu {cpu_isa}"
+    assert octavo.explain_matmul(*operands(1, 8, 8, "cpu")).startswith(f"cpu {cpu_isa} ")
 
 
 @given(

@@ -11,8 +11,7 @@ import torch
 import octavo
 from experts import Layer
 from octavo._fakes import FAKES
-from octavo._int4.weight import unpack_weight
-from octavo._int8 import unpack_rows
+from octavo._operands import linear_arguments, matmul_arguments
 from octavo._quantize import unpack
 from support import assert_exact, assert_same_bits, normals, operands
 
@@ -42,28 +41,20 @@ def test_opcheck(device, name, monkeypatch):
     groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
     layout = (128, 1e-4, False, True)
     int8 = (1e-4, torch.zeros(5, 1, device=device), torch.float16)
-    rows = unpack_rows("a", octavo.quantize_int8(x, sums=True))
-    grouped_int4, plain_int4 = (
-        unpack_weight(octavo.quantize_int4(octavo.dequantize(b), size)) for size in (128, None)
-    )
     arguments = {
         "quantize_int8": (x, 1e-4, None, None),
         "silu_mul_quantize_int8": (x, 7.0, *int8),
         "rms_norm_quantize_int8": (x, x[0].clone(), x.clone(), 1e-6, *int8),
-        "w4a8_matmul": (*rows, *grouped_int4, torch.float16, bias),
-        "w4a8_matmul_out": (*rows, *plain_int4, out),
-        "w4a8_linear": (x, *plain_int4, None, bias, True, 4),
-        "w4a8_linear_out": (x, *grouped_int4, out, bias),
         "grouped_matmul": (*grouped, None, *groups),
         "grouped_matmul_out": (*grouped, torch.zeros_like(x), *groups),
         "moe": (layer.x, layer.ids, layer.weights, *experts, 7.0),
         "silu_mul_quantize": (x[None], torch.tensor([5], device=device), 7.0, *layout),
         "rms_norm_quantize": (x, x[0].clone(), x.clone(), 1e-6, *layout),
         "dequantize": (*unpack("a", a), torch.float16),
-        "matmul": (*unpack("a", a), *unpack("b", b), torch.float16, bias, True, 4),
-        "matmul_out": (*unpack("a", a), *unpack("b", b), out, bias),
-        "linear": (x, *unpack("b", b), None),
-        "linear_out": (x, *unpack("b", b), out, None, True),
+        "matmul": (*matmul_arguments(a, b), torch.float16, bias, True, 4),
+        "matmul_out": (*matmul_arguments(a, b), out, bias),
+        "linear": (*linear_arguments(x, b, None), None),
+        "linear_out": (*linear_arguments(x, b, None), out, None, True),
     }
     torch.library.opcheck(getattr(torch.ops.octavo, name), arguments[name])
 

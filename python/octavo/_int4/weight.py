@@ -88,7 +88,7 @@ class Int4Weight:
     def validate(self) -> None:
         """Raises `ValueError` for a bad shape or type, or a weight that would overflow int8."""
         no_rows = torch.empty(0, self.shape[1], dtype=torch.float32, device=self.device)
-        _native.w4a8.linear(no_rows, *unpack_weight(self), None)  # Checks all but the values.
+        _native.linear(no_rows, *unpack_weight(self), 0, None)  # Checks all but the values.
         if self.group_scales is None or self.packed.is_meta:
             return
         for rows, values in integers(self):
@@ -104,7 +104,8 @@ class Int4Weight:
 def unpack_weight(weight: Int4Weight) -> tuple[Tensor | int | None, ...]:
     """As the operators take it."""
     zeros = weight.zeros if weight.group_scales is None else weight.group_zeros
-    return weight.packed, weight.scales, weight.group_scales, zeros, *weight.shape
+    tensors = weight.packed, weight.scales, weight.group_scales, zeros
+    return *tensors, _native.FORMATS["qserve"], *weight.shape, 1, 1
 
 
 def integers(weight: Int4Weight) -> Iterator[tuple[slice, Tensor]]:

@@ -9,14 +9,14 @@
 #include <cstdint>
 
 #include "cpu/amx/pipeline.hpp"
+#include "format/qserve.hpp"
 #include "numeric/integer.hpp"
-#include "numeric/w4a8.hpp"
 
 namespace octavo::cpu::amx {
 
-static_assert(w4a8::kGroupCols == kSegmentCols && w4a8::kPackSide == kStripChannels);
+static_assert(qserve::kGroupCols == kSegmentCols && qserve::kPackSide == kStripChannels);
 
-inline constexpr int kPackLines = w4a8::kPackBytes / kLineBytes;
+inline constexpr int kPackLines = qserve::kPackBytes / kLineBytes;
 
 [[gnu::always_inline]] inline void arrange_as_int8(const Codes& tokens, int cols, Square* out) {
   for (int col = 0; col < kSegmentCols; col += kLineBytes, ++out) {
@@ -54,7 +54,7 @@ consteval std::array<std::array<std::uint8_t, 16>, 256> multiples() {
 /// The even words and the odd of one line in two neighbouring packs, each in the order of K.
 [[gnu::always_inline]] inline std::array<Words, 2> two_channels(const std::uint8_t* line) {
   const auto a = load_as<Words>(line);
-  const auto b = load_as<Words>(line + w4a8::kPackBytes);
+  const auto b = load_as<Words>(line + qserve::kPackBytes);
   return {__builtin_shufflevector(a, b, 0, 4, 8, 12, 2, 6, 10, 14, 16, 20, 24, 28, 18, 22, 26, 30),
           __builtin_shufflevector(a, b, 1, 5, 9, 13, 3, 7, 11, 15, 17, 21, 25, 29, 19, 23, 27, 31)};
 }
@@ -71,7 +71,7 @@ consteval std::array<std::array<std::uint8_t, 16>, 256> multiples() {
 #pragma GCC unroll 2
     for (std::ptrdiff_t step = 0; step < kInt8Squares; ++step) {
       const auto [even, odd] =
-          two_channels(packs + step * 2 * w4a8::kPackBytes + line * kLineBytes);
+          two_channels(packs + step * 2 * qserve::kPackBytes + line * kLineBytes);
       const std::array codes = {even, odd, even >> 4, odd >> 4};
 #pragma GCC unroll 4
       for (std::ptrdiff_t i = 0; i < 4; ++i) {

@@ -10,6 +10,7 @@
 #include "cpu/kernels.hpp"
 #include "cpu/loops/formats.hpp"
 #include "cpu/loops/vectors.hpp"
+#include "numeric/int8.hpp"
 #include "numeric/scale.hpp"
 #include "numeric/view.hpp"
 
@@ -55,7 +56,7 @@ class CodeLoops {
   // quotient is then NaN or far out of range.
 
   struct ToInt8 {
-    static int one(float quotient) { return w4a8::code_of(quotient); }
+    static int one(float quotient) { return int8::code_of(quotient); }
     static Ints many(Floats quotients, Floats /*values*/) { return Isa::nearest(quotients); }
     static Bytes finish(Bytes codes) { return codes < -127 ? -127 : codes; }
   };

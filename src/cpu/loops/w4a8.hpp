@@ -15,6 +15,7 @@
 
 #include "cpu/kernels.hpp"
 #include "cpu/loops/vectors.hpp"
+#include "numeric/int8.hpp"
 
 namespace octavo::cpu {
 
@@ -28,7 +29,7 @@ class W4A8Loops {
       out.words[word] = load_as<std::uint32_t>(codes + k);
     }
     std::int32_t sum = 0;
-    for (int k = 0; k < w4a8::kGroupCols; ++k) sum += codes[k];
+    for (int k = 0; k < qserve::kGroupCols; ++k) sum += codes[k];
     return sum;
   }
 
@@ -41,14 +42,14 @@ class W4A8Loops {
                                       const float* scales, const float* zeros, float token_scale,
                                       float row_sum) {
     for (std::size_t i = 0; i < biases.size(); ++i) {
-      const float bias = zeros != nullptr ? w4a8::offset(zeros[i], row_sum, biases[i]) : biases[i];
-      biases[i] = w4a8::result(sums[i], scales[i], token_scale, bias);
+      const float bias = zeros != nullptr ? int8::offset(zeros[i], row_sum, biases[i]) : biases[i];
+      biases[i] = int8::result(sums[i], scales[i], token_scale, bias);
     }
   }
 
  private:
   using Words = Isa::Words;
-  static constexpr int kLines = w4a8::kPackBytes / kLineBytes;
+  static constexpr int kLines = qserve::kPackBytes / kLineBytes;
   static constexpr int kVectorBytes = sizeof(Words);
 
   /// For the low nibbles and the high.
@@ -56,7 +57,7 @@ class W4A8Loops {
   using LineSums = std::array<std::array<Words, 2>, kTokens>;
 
   /// In the order of the groups' columns. Unsigned, as invalid weights may overflow.
-  using Columns = std::array<std::uint32_t, w4a8::kPackSide>;
+  using Columns = std::array<std::uint32_t, qserve::kPackSide>;
 
   /// One line over one group. No lane adds more than 16 products, so each fits in 16 bits.
   template <int kTokens>
@@ -66,10 +67,10 @@ class W4A8Loops {
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) sums[t] = {Words{}, Words{}};
 #pragma GCC unroll 1
-    for (std::ptrdiff_t pack = 0; pack < w4a8::kGroupCols / w4a8::kPackSide; ++pack) {
+    for (std::ptrdiff_t pack = 0; pack < qserve::kGroupCols / qserve::kPackSide; ++pack) {
 #pragma GCC unroll 2
       for (int byte = 0; byte < kLineBytes; byte += kVectorBytes) {
-        const auto codes = load_as<Words>(line + pack * w4a8::kPackBytes + byte);
+        const auto codes = load_as<Words>(line + pack * qserve::kPackBytes + byte);
         const Words low = codes & 0x0F0F'0F0F;
         const Words high = codes >> 4 & 0x0F0F'0F0F;
 #pragma GCC unroll 8
@@ -89,7 +90,7 @@ class W4A8Loops {
     words.fill(Isa::scale_word(1));
     if (strip.weights.scales == nullptr) return words;
     const std::int8_t* scales = strip.weights.scales + group * strip.weights.scale_stride;
-    for (int i = 0; i < w4a8::kPackSide; ++i) words[i] = Isa::scale_word(scales[i]);
+    for (int i = 0; i < qserve::kPackSide; ++i) words[i] = Isa::scale_word(scales[i]);
     return words;
   }
 
@@ -129,7 +130,7 @@ class W4A8Loops {
       const std::int8_t* zeros = strip.weights.zeros + group * strip.weights.zero_stride;
       const auto sum = static_cast<std::int16_t>(token_sums[group]);
 #pragma GCC unroll 1
-      for (int i = 0; i < w4a8::kPackSide; ++i) terms[i] += zeros[i] * sum;
+      for (int i = 0; i < qserve::kPackSide; ++i) terms[i] += zeros[i] * sum;
     }
     return terms;
   }
@@ -144,7 +145,7 @@ class W4A8Loops {
     for (int t = 0; t < kTokens; ++t) {
       const Columns terms = zero_terms(strip, first_token + t);
       std::int32_t* results = strip.sums + (first_token + t) * strip.sums_stride;
-      for (int column = 0; column < w4a8::kPackSide; column += 2) {
+      for (int column = 0; column < qserve::kPackSide; column += 2) {
         const int line = column / 4;
         const auto pair = fold<std::uint32_t, 8>(sums[line][t][column % 4 / 2]);
         for (int i = 0; i < 2; ++i) {

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 1) dispatch(const __grid_constant__ 
 void run(const DispatchStep& step, const Context& context) {
   const DeviceScope device(context.device_index);
   const int tokens = static_cast<int>(step.x.rows);
-  const int tokens_per_block = ceil_div(tokens, device_info(device.index()).sm_count);
+  const int tokens_per_block = ceil_div(tokens, target_of(device.index()).sm_count);
   const LaunchShape shape{.blocks = ceil_div(tokens, tokens_per_block),
                           .threads = kThreads,
                           .shared_bytes = (step.experts + 1) * static_cast<int>(sizeof(int))};

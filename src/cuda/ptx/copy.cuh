@@ -83,9 +83,11 @@ __device__ __forceinline__ void store_box(const BoxAt& box, const void* shared,
 
 __device__ __forceinline__ void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
 
-/// Waits until this thread's committed stores have read their shared memory.
+/// Waits until this thread's committed stores, but for the latest `kPending` batches, have read
+/// their shared memory.
+template <int kPending = 0>
 __device__ __forceinline__ void wait_for_store_reads() {
-  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
 }
 
 /// Arrives once this thread's `load_word` calls have landed.

@@ -21,6 +21,22 @@ __device__ __forceinline__ void mma_fp16(float (&sums)[4], const std::uint32_t (
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+/// Rounds to nearest. A tensor core would cut the low bits off.
+__device__ __forceinline__ std::uint32_t to_tf32(float value) {
+  std::uint32_t rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return rounded;
+}
+
+/// As `mma_fp16`, for `a[16, 8]` and `b[8, 8]` in TF32.
+__device__ __forceinline__ void mma_tf32(float (&sums)[4], const std::uint32_t (&a)[4],
+                                         const std::uint32_t (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 /// The same for `a[16, 32]` and `b[8, 32]` in int8.
 __device__ __forceinline__ void mma_int8(int (&sums)[4], const std::uint32_t (&a)[4],
                                          const std::uint32_t (&b)[2]) {

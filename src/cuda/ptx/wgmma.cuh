@@ -7,8 +7,6 @@
 
 namespace octavo::gpu::ptx {
 
-inline constexpr int kWgmmaK = 32;  ///< Values of K in one 8-bit wgmma.
-
 /// A matrix in shared memory with 128-byte rows, as TMA's 128-byte swizzle leaves it.
 class WgmmaOperand {
  public:
@@ -51,6 +49,18 @@ __device__ __forceinline__ void pin(std::uint32_t& value) {
   asm volatile("" : "+r"(value)::"memory");
 }
 
+// NOLINTBEGIN(modernize-loop-convert): nvcc does not always unroll a loop over a range.
+
+/// Zeroes sums, before the first wgmma that adds to them.
+template <class Sum, int kCount>
+__device__ __forceinline__ void clear(Sum (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    sums[i] = 0;
+    pin(sums[i]);
+  }
+}
+
 /// Waits for all but the latest `kPending` groups.
 template <int kPending>
 __device__ __forceinline__ void wgmma_wait() {
@@ -62,8 +72,10 @@ template <int kPending, class Sum, int kCount>
 __device__ __forceinline__ void wgmma_wait(Sum (&sums)[kCount]) {
   wgmma_wait<kPending>();
 #pragma unroll
-  for (Sum& sum : sums) pin(sum);
+  for (int i = 0; i < kCount; ++i) pin(sums[i]);
 }
+
+// NOLINTEND(modernize-loop-convert)
 
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
@@ -118,48 +130,55 @@ __device__ __forceinline__ void grow_registers() {
       OCTAVO_FOUR(c, 108), OCTAVO_FOUR(c, 112), OCTAVO_FOUR(c, 116), OCTAVO_FOUR(c, 120), \
       OCTAVO_FOUR(c, 124)
 
-// Starts `d[64, n] = rows[64, 32] * cols[n, 32]^T`, plus `d` if `add`. The inputs' numbers follow
-// the sums'.
-#define OCTAVO_WGMMA_FP8(n, descriptors, keep)                                           \
-  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], WgmmaOperand rows,      \
-                                            WgmmaOperand cols, bool add) {               \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, " keep                                  \
-                 ", 0; wgmma.mma_async.sync.aligned.m64n" #n                             \
-                 "k32.f32.e4m3.e4m3 {" OCTAVO_NAMES_##n "}, " descriptors ", p, 1, 1; }" \
-                 : OCTAVO_SUMS_##n("+f")                                                 \
-                 : "l"(rows.descriptor()), "l"(cols.descriptor()), "r"(add ? 1 : 0));    \
+// Each starts `d[64, n] += rows[64, k] * cols[n, k]^T`, over 32 bytes of K. `rows` in registers
+// must not change until it retires. The FP8 form starts from zero unless told to `add`.
+#define OCTAVO_WGMMA(n, form) \
+  "wgmma.mma_async.sync.aligned.m64n" #n form " {" OCTAVO_NAMES_##n "}, "
+
+#define OCTAVO_WGMMA_FROM_REGISTERS(name, Sum, constraint, n, form, inputs)              \
+  __device__ __forceinline__ void name(Sum(&d)[(n) / 2], const std::uint32_t (&rows)[4], \
+                                       WgmmaOperand cols) {                              \
+    asm volatile(OCTAVO_WGMMA(n, form) inputs                                            \
+                 : OCTAVO_SUMS_##n(constraint)                                           \
+                 : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]),               \
+                   "l"(cols.descriptor()));                                              \
   }
 
-OCTAVO_WGMMA_FP8(8, "%4, %5", "%6")
-OCTAVO_WGMMA_FP8(16, "%8, %9", "%10")
-OCTAVO_WGMMA_FP8(32, "%16, %17", "%18")
-OCTAVO_WGMMA_FP8(48, "%24, %25", "%26")
-OCTAVO_WGMMA_FP8(64, "%32, %33", "%34")
-OCTAVO_WGMMA_FP8(96, "%48, %49", "%50")
-OCTAVO_WGMMA_FP8(128, "%64, %65", "%66")
-OCTAVO_WGMMA_FP8(160, "%80, %81", "%82")
-OCTAVO_WGMMA_FP8(176, "%88, %89", "%90")
-OCTAVO_WGMMA_FP8(192, "%96, %97", "%98")
+// The five numbers are those of the inputs, which follow the sums'.
+#define OCTAVO_WGMMAS(n, i0, i1, i2, i3, i4)                                                   \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], WgmmaOperand rows,            \
+                                            WgmmaOperand cols, bool add) {                     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2                                        \
+                 ", 0; " OCTAVO_WGMMA(n, "k32.f32.e4m3.e4m3") "%" #i0 ", %" #i1 ", p, 1, 1; }" \
+                 : OCTAVO_SUMS_##n("+f")                                                       \
+                 : "l"(rows.descriptor()), "l"(cols.descriptor()), "r"(add ? 1 : 0));          \
+  }                                                                                            \
+  __device__ __forceinline__ void wgmma_int8(int (&d)[(n) / 2], WgmmaOperand rows,             \
+                                             WgmmaOperand cols) {                              \
+    asm volatile(OCTAVO_WGMMA(n, "k32.s32.s8.s8") "%" #i0 ", %" #i1 ", 1;"                     \
+                 : OCTAVO_SUMS_##n("+r")                                                       \
+                 : "l"(rows.descriptor()), "l"(cols.descriptor()));                            \
+  }                                                                                            \
+  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_int8, int, "+r", n, "k32.s32.s8.s8",                       \
+                              OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", 1;")                        \
+  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_bf16, float, "+f", n, "k16.f32.bf16.bf16",                 \
+                              OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", 1, 1, 1, 0;")               \
+  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_fp16, float, "+f", n, "k16.f32.f16.f16",                   \
+                              OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", 1, 1, 1, 0;")
 
-// Starts `d[64, n] += rows[64, 32] * cols[n, 32]^T`. `rows` must not change until it retires.
-#define OCTAVO_WGMMA_INT8(n, inputs)                                                            \
-  __device__ __forceinline__ void wgmma_int8(int (&d)[(n) / 2], const std::uint32_t (&rows)[4], \
-                                             WgmmaOperand cols) {                               \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" OCTAVO_NAMES_##n      \
-                 "}, " inputs ", 1;"                                                            \
-                 : OCTAVO_SUMS_##n("+r")                                                        \
-                 : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]),                      \
-                   "l"(cols.descriptor()));                                                     \
-  }
+#define OCTAVO_INPUTS(i0, i1, i2, i3, i4) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4
 
-OCTAVO_WGMMA_INT8(32, "{%16, %17, %18, %19}, %20")
-OCTAVO_WGMMA_INT8(48, "{%24, %25, %26, %27}, %28")
-OCTAVO_WGMMA_INT8(64, "{%32, %33, %34, %35}, %36")
-OCTAVO_WGMMA_INT8(80, "{%40, %41, %42, %43}, %44")
-OCTAVO_WGMMA_INT8(96, "{%48, %49, %50, %51}, %52")
-OCTAVO_WGMMA_INT8(128, "{%64, %65, %66, %67}, %68")
-OCTAVO_WGMMA_INT8(160, "{%80, %81, %82, %83}, %84")
-OCTAVO_WGMMA_INT8(192, "{%96, %97, %98, %99}, %100")
-OCTAVO_WGMMA_INT8(256, "{%128, %129, %130, %131}, %132")
+OCTAVO_WGMMAS(8, 4, 5, 6, 7, 8)
+OCTAVO_WGMMAS(16, 8, 9, 10, 11, 12)
+OCTAVO_WGMMAS(32, 16, 17, 18, 19, 20)
+OCTAVO_WGMMAS(48, 24, 25, 26, 27, 28)
+OCTAVO_WGMMAS(64, 32, 33, 34, 35, 36)
+OCTAVO_WGMMAS(80, 40, 41, 42, 43, 44)
+OCTAVO_WGMMAS(96, 48, 49, 50, 51, 52)
+OCTAVO_WGMMAS(128, 64, 65, 66, 67, 68)
+OCTAVO_WGMMAS(160, 80, 81, 82, 83, 84)
+OCTAVO_WGMMAS(176, 88, 89, 90, 91, 92)
+OCTAVO_WGMMAS(192, 96, 97, 98, 99, 100)
+OCTAVO_WGMMAS(256, 128, 129, 130, 131, 132)
 
 }  // namespace octavo::gpu::ptx

@@ -6,7 +6,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/quant/int8.cuh"
 #include "cuda/quant/rows.cuh"
-#include "numeric/w4a8.hpp"
+#include "numeric/int8.hpp"
 
 namespace octavo::gpu {
 namespace {
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kNormSums, std::is_same_v<Source, Gating> ? 1 
   measure(kept);
   for_each_own_run<kRun>(out.codes.cols, kKeptTurns, [&](int col) { measure(load(col)); });
 
-  const float exact = w4a8::row_scale(max_across_threads(amax), step.floor, out.scales.dtype);
+  const float exact = int8::row_scale(max_across_threads(amax), step.floor, out.scales.dtype);
   const float scale = with_float_type(out.scales.dtype, [&]<class Stored>(Stored) {
     return static_cast<float>(static_cast<Stored>(exact));
   });

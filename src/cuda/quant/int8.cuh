@@ -5,7 +5,7 @@
 
 #include "cuda/ptx/math.cuh"
 #include "cuda/quant/block.cuh"
-#include "numeric/w4a8.hpp"
+#include "numeric/int8.hpp"
 
 namespace octavo::gpu {
 
@@ -13,7 +13,7 @@ template <int kRun>
 __device__ __forceinline__ auto encode_int8(Pack<float, kRun> run, const Encoder& encoder) {
   run = encoder.divide(run);
   if constexpr (kRun == 1) {
-    return static_cast<std::int8_t>(w4a8::code_of(run.values[0]));
+    return static_cast<std::int8_t>(int8::code_of(run.values[0]));
   } else {
     // As `code_of`, in fewer instructions: a NaN converts to 0, and packing clamps at the top.
     const auto rounded = [&](int i) { return max(__float2int_rn(run.values[i]), -127); };

@@ -57,7 +57,7 @@ void run(const SiluMulStep& step, const Context& context) {
     const std::int64_t needed = ceil_div(out.scales.rows * out.scales.cols,
                                          kThreads / Teams::size_for(out, kRun, kThreads));
     const int blocks = static_cast<int>(
-        std::min<std::int64_t>(needed, kResident * device_info(device.index()).sm_count));
+        std::min<std::int64_t>(needed, kResident * target_of(device.index()).sm_count));
     const Params params{.step = step,
                         .teams = Teams(out, step.options, kRun, kThreads, blocks),
                         .capacity = Divisor(static_cast<int>(

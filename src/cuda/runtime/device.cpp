@@ -3,7 +3,10 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
+#include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cuda/backend.hpp"
@@ -18,17 +21,40 @@ int attribute(cudaDeviceAttr which, int device_index) {
   return value;
 }
 
-std::vector<DeviceInfo> query_devices() {
+struct Device {
+  int architecture = 0;
+  Target target;
+};
+
+std::vector<Device> query_devices() {
   int count = 0;
   check(cudaGetDeviceCount(&count), "looking for devices");
-  std::vector<DeviceInfo> devices(std::min(count, kMaxDevices));
-  for (int index = 0; DeviceInfo& device : devices) {
-    device.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
-                          attribute(cudaDevAttrComputeCapabilityMinor, index);
-    device.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index);
-    device.sm_count = attribute(cudaDevAttrMultiProcessorCount, index++);
+  std::vector<Device> devices(std::min(count, kMaxDevices));
+  for (int index = 0; auto& [architecture, target] : devices) {
+    const auto real = [&](cudaDeviceAttr which) {
+      return static_cast<float>(attribute(which, index));
+    };
+    architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
+                   attribute(cudaDevAttrComputeCapabilityMinor, index);
+    target.sm_count = attribute(cudaDevAttrMultiProcessorCount, index);
+    target.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index);
+    // Clocks come in kHz and the bus in bits, which it moves twice a cycle.
+    target.memory_bytes =
+        real(cudaDevAttrMemoryClockRate) / 1000 * 2 * real(cudaDevAttrGlobalMemoryBusWidth) / 8;
+    target.clock_mhz = real(cudaDevAttrClockRate) / 1000;
+    ++index;
   }
   return devices;
+}
+
+const Device& device_at(int index) {
+  static const std::vector<Device> devices = query_devices();
+  if (index < 0 || index >= std::ssize(devices)) {
+    throw InvalidArgument("context.device_index: expected one of " +
+                          std::to_string(devices.size()) + " devices, got index " +
+                          std::to_string(index));
+  }
+  return devices[index];
 }
 
 struct ContextFunctions {
@@ -72,14 +98,18 @@ void* driver_function(const char* name) {
   return function;
 }
 
-DeviceInfo device_info(int device_index) {
-  static const std::vector<DeviceInfo> devices = query_devices();
-  if (device_index < 0 || device_index >= std::ssize(devices)) {
-    throw InvalidArgument("context.device_index: expected one of " +
-                          std::to_string(devices.size()) + " devices, got index " +
-                          std::to_string(device_index));
-  }
-  return devices[device_index];
+int architecture_of(int device_index) { return device_at(device_index).architecture; }
+
+Target target_of(int device_index, bool with_clusters) {
+  Target target = device_at(device_index).target;
+  if (!with_clusters) return target;
+  static std::array<std::pair<std::once_flag, ClusterCapacity>, kMaxDevices> known;
+  auto& entry = known.at(device_index);
+  std::call_once(entry.first, [&] {
+    entry.second = query_clusters(DeviceScope(device_index), target.shared_bytes);
+  });
+  target.clusters = entry.second;
+  return target;
 }
 
 bool is_capturing(const Context& context) {

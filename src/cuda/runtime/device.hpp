@@ -4,6 +4,8 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include "plan/target.hpp"
+
 namespace octavo::gpu {
 
 inline constexpr int kMaxDevices = 64;
@@ -31,5 +33,7 @@ class DeviceScope {
   int previous_index_ = 0;
   CUcontext previous_context_ = nullptr;
 };
+
+ClusterCapacity query_clusters(const DeviceScope& device, int shared_bytes);
 
 }  // namespace octavo::gpu

@@ -36,14 +36,14 @@ __global__ void __maxnreg__(T::kRegisters) pipelined_matmul(const __grid_constan
 
 void launch_kernel(int kernel, const Fp8Params& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
-  with_tiling<plan::Format::fp8, false>(kernel, [&]<class T>(T) {
+  with_tiling<Format::fp8, false>(kernel, [&]<class T>(T) {
     launch<pipelined_matmul<T, Fp8Product<T>, Fp8Params>>(params, shape, device, stream);
   });
 }
 
 void launch_kernel(int kernel, const W4A8Params& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
-  with_tiling<plan::Format::w4a8, false>(kernel, [&]<class T>(T) {
+  with_tiling<Format::qserve, false>(kernel, [&]<class T>(T) {
     launch<pipelined_matmul<T, W4A8Product<T>, W4A8Params>>(params, shape, device, stream);
   });
 }

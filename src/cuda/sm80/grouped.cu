@@ -4,7 +4,7 @@
 #include "cuda/sm80/fp8_product.cuh"
 #include "cuda/sm80/tile.cuh"
 #include "cuda/warp.cuh"
-#include "plan/tickets.hpp"
+#include "plan/work_index.hpp"
 
 namespace octavo::gpu::sm80 {
 namespace {
@@ -29,7 +29,7 @@ __global__ void __maxnreg__(T::kRegisters)
 
 void launch_kernel(int kernel, const GroupedParams& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream) {
-  with_tiling<plan::Format::fp8, true>(kernel, [&]<class T>(T) {
+  with_tiling<Format::fp8, true>(kernel, [&]<class T>(T) {
     launch<pipelined_grouped_matmul<T>>(params, shape, device, stream);
   });
 }

@@ -28,7 +28,7 @@ struct Params {
 
 using Fp8Params = Params<Fp8Inputs, plan::PersistentSchedule>;
 using GroupedParams = Params<Fp8Inputs, plan::GroupedSchedule>;
-using W4A8Params = Params<W4A8Problem, plan::PersistentSchedule>;
+using W4A8Params = Params<Problem, plan::PersistentSchedule>;
 
 /// `kernel` indexes the table, and names one that takes these parameters.
 void launch_kernel(int kernel, const Fp8Params& params, const LaunchShape& shape,

@@ -14,8 +14,8 @@
 
 namespace octavo::gpu::sm80 {
 
-using plan::kBlockK;
 using plan::kWarpSize;
+using plan::sm80::kBlockK;
 using plan::sm80::kMmaTokens;
 using plan::sm80::kWarpChannels;
 
@@ -49,7 +49,7 @@ struct Tiling {
 };
 
 /// Calls `visit` with the tiling of `kernel`. Only those of this kind are instantiated.
-template <plan::Format kFormat, bool kGrouped, int kIndex = 0>
+template <Format kFormat, bool kGrouped, int kIndex = 0>
 void with_tiling(int kernel, auto visit) {
   if constexpr (kIndex < plan::sm80::kKernelCount) {
     using T = Tiling<kIndex>;
@@ -62,7 +62,7 @@ void with_tiling(int kernel, auto visit) {
 
 template <class T>
 __device__ __forceinline__ T* shared_memory() {
-  extern __shared__ __align__(plan::sm80::kBankBytes) std::byte memory[];
+  extern __shared__ __align__(plan::kBankBytes) std::byte memory[];
   return reinterpret_cast<T*>(memory);
 }
 

@@ -9,7 +9,8 @@
 #include "cuda/quad.cuh"
 #include "cuda/sm80/ring.cuh"
 #include "cuda/sm80/rows.cuh"
-#include "numeric/w4a8.hpp"
+#include "format/qserve.hpp"
+#include "numeric/int8.hpp"
 
 namespace octavo::gpu::sm80 {
 
@@ -19,22 +20,22 @@ class W4A8Product {
   using Sum = int;
   static constexpr bool kHoldsQuads = false;  ///< The packed order fixes a thread's channels.
 
-  __device__ W4A8Product(const W4A8Problem& problem, const plan::Tile& tile, const Seat& seat)
+  __device__ W4A8Product(const Problem& problem, const plan::Tile& tile, const Seat& seat)
       : problem_(problem),
         seat_(seat),
         tokens_(token_loader<T>(problem.a.codes, tile, seat)),
         token_reader_(seat.lane) {
-    const Int4Weight& b = problem.b;
+    const Weights& b = problem.b;
     // A warp beyond the edge loads the last pack, and its results are not stored.
     const int channel =
-        min(seat.first_channel(tile), static_cast<int>(b.packed.rows) - kWarpChannels);
-    packs_ = element<std::byte>(b.packed, channel, 0) + seat.lane * kChunkBytes;
+        min(seat.first_channel(tile), static_cast<int>(b.codes.rows) - kWarpChannels);
+    packs_ = element<std::byte>(b.codes, channel, 0) + seat.lane * kChunkBytes;
     const ConstMatrix& groups = seat.lane < kGroupWords ? b.group_scales : b.group_zeros;
     group_words_ =
         static_cast<const std::byte*>(groups.data) + channel + seat.lane % kGroupWords * 4;
     group_stride_ = groups.row_stride;
     // These are needed last, when nothing is left to hide a trip to memory.
-    ptx::prefetch_to_l2(address_of(b.scales, 0, channel + seat.lane));
+    ptx::prefetch_to_l2(address_of(b.scales, channel + seat.lane, 0));
     ptx::prefetch_to_l2(
         address_of(problem.a.scales,
                    tile.first_token + min(static_cast<int>(threadIdx.x), tile.tokens - 1), 0));
@@ -53,9 +54,9 @@ class W4A8Product {
 
   /// A function from a token's four sums, from this channel on, to its results.
   __device__ auto finisher(const Destination& output, int channel) const {
-    return [&problem = problem_, scales = load_quad(problem_.b.scales, channel, 0),
-            zeros = load_quad(problem_.b.zeros, channel, 0),
-            biases = load_quad(output.bias, channel, w4a8::kNoBias)](int token,
+    return [&problem = problem_, scales = load_quad(transposed(problem_.b.scales), channel, 0),
+            zeros = load_quad(transposed(problem_.b.zeros), channel, 0),
+            biases = load_quad(output.bias, channel, int8::kNoBias)](int token,
                                                                      const Pack<int, 4>& sums) {
       const float token_scale = load_float(problem.a.scales, token, 0);
       Quad results = biases;
@@ -63,12 +64,12 @@ class W4A8Product {
         const float row_sum = load_float(problem.a.sums, token, 0);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          results.values[i] = w4a8::offset(zeros.values[i], row_sum, biases.values[i]);
+          results.values[i] = int8::offset(zeros.values[i], row_sum, biases.values[i]);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         results.values[i] =
-            w4a8::result(sums.values[i], scales.values[i], token_scale, results.values[i]);
+            int8::result(sums.values[i], scales.values[i], token_scale, results.values[i]);
       }
       return results;
     };
@@ -82,7 +83,7 @@ class W4A8Product {
 #pragma unroll
     for (int depth = 0; depth < kDepths; ++depth) {
       ptx::load_chunk(pack(stage, depth),
-                      packs_ + block * T::kWeightCodeBytes + depth * w4a8::kPackBytes);
+                      packs_ + block * T::kWeightCodeBytes + depth * qserve::kPackBytes);
     }
     if (has_groups() && seat_.lane < 2 * kGroupWords) {
       ptx::load_word(group_word(stage, seat_.lane), group_words_ + block * group_stride_);
@@ -111,7 +112,7 @@ class W4A8Product {
 
   /// A lane's 16 bytes of a pack are already its share of two operands.
   __device__ std::uint32_t pack(const Stage& stage, int depth) const {
-    return stage.weights + depth * w4a8::kPackBytes + seat_.lane * kChunkBytes;
+    return stage.weights + depth * qserve::kPackBytes + seat_.lane * kChunkBytes;
   }
 
   __device__ static std::uint32_t group_word(const Stage& stage, int word) {
@@ -123,7 +124,7 @@ class W4A8Product {
       return has_groups() ? shared_at<std::uint32_t>(group_word(stage, first + seat_.row()))
                           : absent;
     };
-    const std::uint32_t scales = read(0, w4a8::kUnitScales);
+    const std::uint32_t scales = read(0, qserve::kUnitScales);
     const std::uint32_t zeros = read(kGroupWords, 0);
 #pragma unroll
     for (int depth = 0; depth < kDepths; ++depth) {
@@ -132,14 +133,14 @@ class W4A8Product {
       for (int half = 0; half < kHalves; ++half) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const w4a8::Decoder decoder(scales, zeros, 2 * half + i % 2);
+          const qserve::Decoder decoder(scales, zeros, 2 * half + i % 2);
           weights[depth][half][i] = decoder(codes.values[i] >> 4 * half);
         }
       }
     }
   }
 
-  const W4A8Problem& problem_;
+  const Problem& problem_;
   const Seat& seat_;
   RowLoader<T::kTurns, T::kSliceWarps> tokens_;
   TokenReader token_reader_;

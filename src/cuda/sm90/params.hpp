@@ -3,29 +3,41 @@
 
 #include <cuda.h>
 
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/launchers.hpp"
 #include "cuda/operands.hpp"
 #include "cuda/runtime/launch.hpp"
 #include "numeric/integer.hpp"
-#include "octavo/matrix.hpp"
-#include "plan/grouped_schedule.hpp"
-#include "plan/problem.hpp"
-#include "plan/schedule.hpp"
-#include "plan/shared_layout.hpp"
+#include "plan/sm90/launch.hpp"
 
 namespace octavo::gpu::sm90 {
 
-/// How TMA sees an operand: in lines, of which a stage takes `cols` elements each.
+// The planner's terms are the kernels' own.
+using namespace plan::sm90;  // NOLINT(google-build-using-namespace)
+using plan::kBankBytes;
+using plan::kWarpSize;
+
+/// How TMA sees an operand: in lines, of which each copy takes `cols` elements.
 struct Lines {
   int rows;  ///< Tokens or channels in a line.
   int cols;
-  int row_bytes;  ///< For each token or channel in a stage.
-  bool reads_ahead = false;
+  int row_bytes;  ///< What a copy brings of each token or channel.
+  int copies;     ///< In a stage. A swizzled row holds at most 128 bytes.
 };
 
-inline constexpr Lines kByteLines{1, plan::kBlockK, plan::kBlockK};
-inline constexpr Lines kStreamedLines{1, plan::kBlockK, plan::kBlockK, true};
-/// Packed weights keep 32 channels together. Their elements are 8 bytes, as a box has at most 256.
-inline constexpr Lines kPackedLines{32, 256, plan::kBlockK / 2};
+constexpr Lines token_lines(const KernelShape& shape) {
+  return {1, kBankBytes / shape.operands.token_bytes(), kBankBytes,
+          shape.token_row_bytes() / kBankBytes};
+}
+
+/// Packed weights keep several channels together, in elements of 8 bytes, as a box has at most 256.
+constexpr Lines weight_lines(const KernelShape& shape) {
+  const int rows = shape.operands.description().pack_rows;
+  const int bytes = shape.weight_row_bytes();
+  return {rows, rows == 1 ? bytes : rows * bytes / 8, bytes, 1};
+}
 
 struct Operand {
   CUtensorMap whole;  ///< Its box is a tile's rows, or half of them for multicast.
@@ -41,81 +53,67 @@ struct Operand {
 };
 
 struct Ring {
-  plan::SharedLayout layout;
+  SharedLayout layout;
   int sharers;  ///< 2 if either operand is multicast, and otherwise 1.
+  /// Whether scales change along K. If not, the slots hold ones, and no stage waits for them.
+  bool streams_scales;
 };
 
-struct Inputs {
-  Operand tokens;
-  Operand weights;
+/// What the slots are filled from.
+struct StreamedScales : Scales {
+  ConstMatrix group_scales;  ///< The integers that belong to the codes, in formats that have any.
+  ConstMatrix group_zeros;
+  /// In a kernel that decodes, this power of two of channels share a place in a slot.
+  int log_channels_per_scale;
+  bool has_token_box;
+  CUtensorMap token_box;  ///< A slot's token scales.
+};
+
+/// A column of floats, of any type, with one for each run of tokens or of channels.
+struct Factor {
+  const void* data;  ///< Null if there are none.
+  std::int64_t stride;
+  std::int64_t expert_stride;
+  Divisor run;
+  int last;  ///< The last token or channel.
+  DType dtype;
+  float absent;  ///< What stands in for a missing one.
+};
+
+/// `result = sum * (channel scale * token scale) + (bias - zero * row sum)`
+struct Factors {
+  enum Kind : std::uint8_t { channel_scale, bias, token_scale, zero, row_sum, kinds };
+
+  Factor of[kinds];  // NOLINT(modernize-avoid-c-arrays): device code indexes it.
+  bool any;
+};
+
+struct Output : Destination {
+  bool aligned_octets;  ///< It is 16-bit, and eight channels can be stored at once.
+  bool outgrows_l2;
+  CUtensorMap boxes;  ///< Set if `aligned_octets`, for kernels that store by TMA.
+};
+
+struct Params {
   Ring ring;
+  Factors factors;
+  Operand weights;
+  StreamedScales scales;
+  Output output;
+};
+
+struct DenseParams : Params {
+  Operand tokens;
+  ConstMatrix lone_token;  ///< What a kernel that quantises reads in place of `tokens`.
+  plan::PersistentSchedule persistent;
+  plan::SplitKSchedule split_k;
   /// How far along K the first tile's weights are drawn while the preceding kernel ends: into the
   /// ring if they are constant, and then into L2.
   int preload_blocks;
   int prefetch_blocks;
   bool weights_read_once;
+  int pause_ns;  ///< Between the store warp's stores. With 0 it has no work.
 };
-
-/// Its box is a slot's token scales.
-struct TokenScaleMap {
-  CUtensorMap map;
-  bool is_set;
-
-  OCTAVO_HOST_DEVICE const CUtensorMap* get() const { return is_set ? &map : nullptr; }
-};
-
-struct Output : Destination {
-  bool aligned_octets;  ///< It is 16-bit, and eight channels can be stored at once.
-};
-
-struct PanelOutput : Output {
-  bool outgrows_l2;
-  CUtensorMap panels;  ///< Set if `aligned_octets`.
-};
-
-struct PersistentParams {
-  Inputs inputs;
-  PanelOutput output;
-  TokenScaleMap token_scales;
-  Scales scales;
-  plan::PersistentSchedule schedule;
-  int pause_ns;  ///< Between the courier's stores. With 0 there is no courier.
-};
-
-struct SplitKParams {
-  Inputs inputs;
-  Output output;
-  Scales scales;
-  plan::SplitKSchedule schedule;
-};
-
-struct UnswappedSplitParams {
-  Inputs inputs;
-  PanelOutput output;
-  TokenScaleMap token_scales;
-  Scales scales;
-  plan::SplitKSchedule schedule;
-};
-
-template <class Out, class Schedule>
-struct W4A8Params {
-  Inputs inputs;
-  Out output;  ///< With no bias: that is added along with the scales.
-  W4A8Problem problem;
-  Schedule schedule;
-};
-
-using W4A8PersistentParams = W4A8Params<PanelOutput, plan::PersistentSchedule>;
-using W4A8SplitKParams = W4A8Params<Output, plan::SplitKSchedule>;
-
-/// The quantised tokens that `Params` describes are not read.
-template <class Params>
-struct WithLoneToken : Params {
-  ConstMatrix x;
-};
-
-using QuantizingParams = WithLoneToken<SplitKParams>;
-using W4A8QuantizingParams = WithLoneToken<W4A8SplitKParams>;
 
 /// A box's height is fixed in its map, so there is a map for each of several heights.
 inline constexpr int kTokenBoxCount = 8;
@@ -124,34 +122,26 @@ OCTAVO_HOST_DEVICE constexpr int token_box_rows(int index) {
   return kRows[index];
 }
 
-struct GroupedParams {
+struct GroupedParams : Params {
   CUtensorMap token_boxes[kTokenBoxCount];
-  Operand weights;
-  PanelOutput output;
-  TokenScaleMap token_scales;
-  Scales scales;
-  Ring ring;
   plan::GroupedSchedule schedule;
   void* counters;
   float* split_sums;
 };
 
-/// `kernel` indexes the table of those that take these parameters.
-void launch_kernel(int kernel, const PersistentParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const SplitKParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const UnswappedSplitParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const QuantizingParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const W4A8PersistentParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const W4A8SplitKParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const W4A8QuantizingParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
+/// A file in instances/ defines these for its operands. `kernel` indexes `kKernels`.
+template <Format kWeights, DType kTokens>
+void launch_kernel(int kernel, const DenseParams& params, const LaunchShape& shape,
+                   const Queue& queue);
+template <Format kWeights, DType kTokens>
 void launch_kernel(int kernel, const GroupedParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
+                   const Queue& queue);
+
+/// Calls `visit` with `kernel` as a constant.
+template <int kIndex = 0>
+void with_kernel(int kernel, const auto& visit) {
+  if (kernel == kIndex) return visit(std::integral_constant<int, kIndex>{});
+  if constexpr (kIndex + 1 < kKernelCount) with_kernel<kIndex + 1>(kernel, visit);
+}
 
 }  // namespace octavo::gpu::sm90

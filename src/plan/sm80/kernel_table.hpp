@@ -4,16 +4,16 @@
 #include <algorithm>
 #include <array>
 
+#include "format/qserve.hpp"
+#include "format/table.hpp"
 #include "numeric/integer.hpp"
-#include "numeric/w4a8.hpp"
-#include "plan/kernel_table.hpp"
+#include "plan/gpu.hpp"
 
 namespace octavo::plan::sm80 {
 
-inline constexpr int kWarpChannels = w4a8::kPackSide;
-inline constexpr int kMmaTokens = 8;    ///< Those of a *fragment*, which is one mma.sync's result.
-inline constexpr int kSchedulers = 4;   ///< In an SM.
-inline constexpr int kBankBytes = 128;  ///< One pass over the banks of shared memory.
+inline constexpr int kBlockK = 128;  ///< Values of K in a stage.
+inline constexpr int kWarpChannels = qserve::kPackSide;
+inline constexpr int kMmaTokens = 8;  ///< Those of a *fragment*, which is one mma.sync's result.
 
 /// Each warp of a *slice* multiplies all of the tile's tokens by its own `kWarpChannels` channels.
 struct Kernel {
@@ -37,7 +37,7 @@ struct Kernel {
   constexpr int registers() const {
     return std::min(kRegistersPerLane / warps_per_scheduler / 8 * 8, 255);
   }
-  constexpr bool is_w4a8() const { return format == Format::w4a8; }
+  constexpr bool is_w4a8() const { return format == Format::qserve; }
   constexpr int scale_steps() const { return kBlockK / k_per_scale; }
 
   /// A wide FP8 tile's round outlasts a trip to memory, and a ring of one stage takes no upkeep.
@@ -89,7 +89,7 @@ constexpr Kernel grouped_tile(int tokens, int channels, int warps, int k_per_sca
 }
 
 constexpr Kernel w4a8_tile(int tokens, int channels, int warps) {
-  return {Format::w4a8, tokens, channels, warps};
+  return {Format::qserve, tokens, channels, warps};
 }
 
 inline constexpr std::array kKernels = {

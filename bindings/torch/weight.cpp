@@ -1,0 +1,68 @@
+#include "weight.hpp"
+
+#include <array>
+
+#include "format/table.hpp"
+
+namespace octavo::binding {
+namespace {
+
+const format::Description& description_at(std::string_view name, std::int64_t index) {
+  if (index < 0 || index >= std::ssize(format::kDescriptions)) {
+    ops::refuse({name, "format"}, "expected one of ", format::kCount, " formats, got index ",
+                index);
+  }
+  return format::kDescriptions.at(index);
+}
+
+Weight packed_matrix(Call& call, std::string_view name, const WeightArguments& given) {
+  const auto for_each_channel = [&](std::string_view member, const Tensor& tensor) {
+    check_sizes({name, member}, tensor, {given.codes.size(0)});
+    return call.floats({name, member}, tensor);
+  };
+  if (!given.zeros) ops::refuse({name, "zeros"}, "expected a tensor, got None");
+  Int4Weight weight{.packed = call.dense_int8({name, "packed"}, given.codes),
+                    .scales = for_each_channel("scales", given.scales),
+                    .rows = given.rows,
+                    .cols = given.cols};
+  if (given.group_scales) {
+    weight.group_scales = call.dense_int8({name, "group_scales"}, *given.group_scales);
+    weight.group_zeros = call.dense_int8({name, "group_zeros"}, *given.zeros);
+  } else {
+    weight.zeros = for_each_channel("zeros", *given.zeros);
+  }
+  return Weight::qserve(weight);
+}
+
+Weight weight_in_rows(const ConstQuantized& rows) {
+  return rows.codes.dtype == DType::fp8 ? Weight::fp8(rows) : Weight::int8(rows);
+}
+
+}  // namespace
+
+std::string WeightArguments::schema(const std::string& name) {
+  constexpr std::array<std::array<const char*, 2>, 9> kArguments = {{{"Tensor", ""},
+                                                                     {"Tensor", "_scales"},
+                                                                     {"Tensor?", "_group_scales"},
+                                                                     {"Tensor?", "_zeros"},
+                                                                     {"int", "_format"},
+                                                                     {"SymInt", "_rows"},
+                                                                     {"SymInt", "_cols"},
+                                                                     {"SymInt", "_block_rows"},
+                                                                     {"SymInt", "_block_cols"}}};
+  std::string text;
+  for (const auto& [type, suffix] : kArguments) {
+    text.append(type).append(" ").append(name).append(suffix).append(", ");
+  }
+  return text;
+}
+
+Weight WeightArguments::matrix(Call& call, std::string_view name) const {
+  const format::Description& description = description_at(name, format);
+  if (description.is_packed()) return packed_matrix(call, name, *this);
+  const ConstQuantized matrix = call.quantized(name, codes, scales, block, description.stored);
+  check_axes({name}, codes, 2, 2);
+  return weight_in_rows(matrix);
+}
+
+}  // namespace octavo::binding

@@ -1,0 +1,86 @@
+// The mainloop for weights that must be decoded. They go through registers, as wgmma's 64-row
+// operand, and the sums run over the whole of K. While one *part* of a stage is multiplied, the
+// next is decoded.
+//
+// A decoder has two calls: `read(stage, part)` starts a thread's loads from shared memory, and
+// `decode(weights)` turns what they brought into operands.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/pipeline/pipeline.cuh"
+
+namespace octavo::gpu::sm90 {
+
+inline constexpr int kMmasPerPart = 2;
+
+/// A lane's share of its warp's 16 channels, for each wgmma in a part.
+using DecodedWeights = std::uint32_t[kMmasPerPart][4];
+
+/// Returns when the part before has retired, which frees its registers for the next.
+template <class T>
+__device__ __forceinline__ void start_part(const Pipeline<T>& stage, int part,
+                                           const DecodedWeights& weights, Sums<T>& sums) {
+  const ptx::WgmmaOperand tokens(stage.tokens());
+  ptx::wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < kMmasPerPart; ++i) {
+    // Each 128 bytes along K came in a copy of their own.
+    const int bytes = (part * kMmasPerPart + i) * kMmaBytes;
+    const auto cols = tokens + (bytes / kBankBytes * T::kTokens * kBankBytes + bytes % kBankBytes);
+    if constexpr (T::kTokenType == DType::int8) {
+      ptx::wgmma_int8(sums[0], weights[i], cols);
+    } else if constexpr (T::kTokenType == DType::bf16) {
+      ptx::wgmma_bf16(sums[0], weights[i], cols);
+    } else {
+      ptx::wgmma_fp16(sums[0], weights[i], cols);
+    }
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<1>();
+}
+
+template <class T, class Decoder>
+__device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stages,
+                                                 Decoder& decoder, Sums<T>& sums) {
+  constexpr int kParts = T::kMmasPerStage / kMmasPerPart;
+  // A narrow tile reads its next part first, as its wgmmas are too short to hide that. A wide one
+  // gains more by never holding them up for the next stage.
+  constexpr bool kReadsFirst = T::kTokens <= 128;
+  ptx::clear(sums[0]);
+  pipeline.wait_until_full();
+  decoder.read(pipeline, 0);
+  Pipeline<T> started = pipeline;
+#pragma unroll 1
+  for (int stage = 0; stage < stages; ++stage) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      DecodedWeights weights;
+      decoder.decode(weights);
+#pragma unroll
+      for (int i = 0; i < 4 * kMmasPerPart; ++i) {
+        ptx::pin(weights[i / 4][i % 4]);  // It must be ready before the wgmmas' fence.
+      }
+      const bool is_last = part == kParts - 1;
+      if (is_last) {
+        started = pipeline;
+        pipeline.advance();
+      }
+      const auto read_next = [&] {
+        if (is_last && stage + 1 == stages) return;
+        if (is_last) pipeline.wait_until_full();
+        decoder.read(pipeline, (part + 1) % kParts);
+      };
+      if constexpr (kReadsFirst) read_next();
+      start_part(is_last ? started : pipeline, part, weights, sums);
+      if constexpr (!kReadsFirst) read_next();
+      if (part == 0 && stage > 0) started.release();
+    }
+  }
+  ptx::wgmma_wait<0>(sums[0]);
+  started.release();
+  pipeline.end_tile();
+}
+
+}  // namespace octavo::gpu::sm90

@@ -1,0 +1,208 @@
+#include "plan/sm90/launch.hpp"
+
+#include <algorithm>
+#include <array>
+#include <sstream>
+
+#include "plan/sm90/cost_model.hpp"
+
+namespace octavo::plan::sm90 {
+namespace {
+
+constexpr int kMaxStages = 16;
+constexpr int kShallowest = 3;
+constexpr int kLongSteps = 24;  // Stages that one block of a split takes.
+
+/// Whether a fine kernel's twin with fewer scales could do the job. Besides being faster, that
+/// gives every plan of a problem the same steps along K, and so the same bits unless K is split.
+bool is_needlessly_fine(const KernelShape& shape, const Request& request) {
+  if (shape.k_per_scale < shape.depth) return request.values_share_scale(2 * shape.k_per_scale);
+  const int coarse_run = request.is_grouped() ? shape.channels : kMmaRows;
+  return shape.channels_per_scale == 1 &&
+         (request.scales_once() || request.channels_share_scale(coarse_run));
+}
+
+bool suits(const KernelShape& shape, const Request& request) {
+  if (shape.operands != request.operands) return false;
+  if ((shape.family == Family::grouped) != request.is_grouped()) return false;
+  if (shape.promotes() && is_needlessly_fine(shape, request)) return false;
+  return request.scales_once() || (request.channels_share_scale(shape.channels_per_scale) &&
+                                   request.values_share_scale(shape.k_per_scale));
+}
+
+bool can_quantize(const Request& request, const Launch& launch) {
+  if (!request.has_lone_token) return false;
+  const KernelShape& shape = launch.shape();
+  const int steps = ceil_div(launch.grid.k_blocks, launch.split);
+  // With one scale for the row, all of a block's codes lie in the stages' rows for tokens.
+  if (!shape.promotes()) return steps <= launch.stages * shape.tokens;
+  // A pass waits for all its stages at once, while the mainloop holds on to the one before them.
+  return !request.scales_once() && request.block_cols == shape.depth &&
+         (launch.stages > kQuantizedStagesPerPass || steps <= launch.stages);
+}
+
+/// The deepest ring with which `resident` blocks fit on an SM.
+int deepest_ring(Launch launch, int resident, int most = kMaxStages) {
+  const int budget = kSharedBytesPerSm / resident - kReservedBytesPerBlock;
+  launch.stages = std::min({most, kMaxStages, budget / stage_bytes(launch.shape())});
+  while (launch.stages > 0 && launch.layout().bytes > budget) --launch.stages;
+  return launch.stages;
+}
+
+/// Where a block has several tiles, room to stage all of one's results is worth a stage.
+int persistent_stages(Launch launch, bool several_each) {
+  launch.stages = deepest_ring(launch, 1);
+  while (several_each && launch.stages > kShallowest &&
+         launch.layout().buffers < useful_buffers(launch.shape())) {
+    --launch.stages;
+  }
+  return launch.stages;
+}
+
+/// Whether to leave no room for a second block. Given room, an SM that is idle when the kernel
+/// starts may be dealt two of its blocks, which then take turns at decoding. For few tokens and
+/// short K, that costs less than to keep the next kernel's blocks out.
+bool wants_own_sm(const KernelShape& shape, int steps) {
+  return shape.decodes() && shape.consumers() > 1 && shape.max_resident() > 1 &&
+         (shape.tokens > 16 || steps >= kLongSteps);
+}
+
+/// Enough to keep memory busy. In a long stream, more only slow it down.
+int useful_stages(const KernelShape& shape, int streams, int steps) {
+  constexpr int kBytesInFlight = 7'500'000;
+  constexpr int kLeast = 4;
+  if (steps < kLongSteps) return steps;
+  const int weight_bytes = shape.channels * shape.weight_row_bytes();
+  return std::max(ceil_div(kBytesInFlight / weight_bytes, streams), kLeast);
+}
+
+/// As a rule this leaves room for all of an SM's blocks at once, and for one of the next kernel's
+/// beside a lone one.
+int split_k_stages(const Request& request, const Launch& launch) {
+  constexpr int kStagesInStep = 6;  // More are slower where several blocks read the same weights.
+  const KernelShape& shape = launch.shape();
+  const TileGrid& grid = launch.grid;
+  const int steps = ceil_div(grid.k_blocks, launch.split);
+  if (launch.blocks <= reachable_sms(request, launch.split) && wants_own_sm(shape, steps)) {
+    return std::max(deepest_ring(launch, 2) + 1, deepest_ring(launch, 1, 4));
+  }
+  const int resident =
+      std::min(std::max(2, ceil_div(launch.blocks, request.sms)), shape.max_resident());
+  const bool shares_weights = !shape.swapped && grid.token_tiles > 1;
+  const int useful = shares_weights
+                         ? kStagesInStep
+                         : useful_stages(shape, grid.channel_tiles * launch.split, steps);
+  // Two at least: the mainloop waits for one stage before it releases the last.
+  return std::max(deepest_ring(launch, resident, useful), std::clamp(steps, 2, kShallowest));
+}
+
+void offer_persistent(const Request& request, Launch launch, std::vector<Launch>& launches) {
+  for (const Multicast multicast : {Multicast::none, Multicast::tokens, Multicast::weights}) {
+    launch.multicast = multicast;
+    const bool lone_tile = (multicast == Multicast::weights && launch.grid.token_tiles == 1) ||
+                           (multicast == Multicast::tokens && launch.grid.channel_tiles == 1);
+    if (lone_tile || request.sms < launch.cluster()) continue;
+    const int tiles = launch.grid.paired_tiles(multicast);
+    launch.blocks = std::min(tiles, reachable_sms(request, launch.cluster()));
+    launch.stages = persistent_stages(launch, tiles > launch.blocks);
+    if (launch.blocks > 0) launches.push_back(launch);
+  }
+}
+
+/// An unswapped tile is of use only in a single wave, and with tokens for every warpgroup.
+bool is_worth_splitting(const Request& request, const Launch& launch) {
+  const KernelShape& shape = launch.shape();
+  const int reach = reachable_sms(request, launch.split);
+  if (reach == 0 || launch.layout().bytes > kMaxSharedBytes) return false;
+  if (shape.swapped) return !shape.quantizes || can_quantize(request, launch);
+  return launch.blocks <= shape.max_resident() * reach && request.m > shape.tokens - kMmaRows;
+}
+
+void offer_split_k(const Request& request, Launch launch, std::vector<Launch>& launches) {
+  constexpr int kMostSplitBlocksPerSm = 3;
+  const int tiles = launch.grid.token_tiles * launch.grid.channel_tiles;
+  const int most = request.may_split() ? std::min(kMaxCluster, launch.grid.k_blocks) : 1;
+  for (launch.split = 1; launch.split <= most; ++launch.split) {
+    launch.blocks = tiles * launch.split;
+    if (request.capped && launch.blocks > request.sms) break;
+    launch.stages = split_k_stages(request, launch);
+    if (is_worth_splitting(request, launch)) launches.push_back(launch);
+    if (launch.blocks > kMostSplitBlocksPerSm * request.sms - tiles) break;
+  }
+}
+
+/// The host never sees the counts, so each tile's shape, and whether to split K, are chosen on the
+/// device. Tiles that drift apart lose L2's merging of their requests, so blocks work in pairs.
+Launch grouped_launch(const Request& request, Launch launch) {
+  // An odd tile is paired with one beyond the edge, which is waste unless there are many.
+  constexpr int kManyTiles = 16;
+  const int across = launch.grid.channel_tiles;
+  if (reachable_sms(request, 2) > 0 && (across % 2 == 0 || across > kManyTiles)) {
+    launch.multicast = Multicast::tokens;
+  }
+  launch.blocks = reachable_sms(request, launch.cluster());
+  launch.stages = deepest_ring(launch, 1);
+  // A part of K must be long enough to repay the trip through memory that sums the parts.
+  constexpr int kShortestPart = 8;
+  const int parts = std::min(launch.grid.k_blocks / kShortestPart, kMaxCluster);
+  launch.split = request.may_split() && parts >= kLeastSplit ? parts : 1;
+  return launch;
+}
+
+}  // namespace
+
+std::size_t Launch::counter_bytes() const {
+  return std::size_t{kCounterBytes} * (1 + (split > 1 ? blocks * shape().consumer_warps() : 0));
+}
+
+std::size_t Launch::workspace_bytes() const {
+  if (shape().family != Family::grouped) return 0;
+  const std::size_t tile_bytes = sizeof(float) * shape().tokens * shape().channels;
+  return counter_bytes() + (split > 1 ? blocks * tile_bytes : 0);
+}
+
+std::vector<Launch> launches_for(const Request& request) {
+  std::vector<Launch> launches;
+  for (int kernel = 0; kernel < kKernelCount; ++kernel) {
+    const KernelShape& shape = kKernels.at(kernel);
+    if (!suits(shape, request)) continue;
+    const Launch launch{.kernel = kernel,
+                        .grid = TileGrid::of(shape.tokens, shape.channels, request.m, request.n,
+                                             request.k, shape.depth, shape.operands.token_bytes()),
+                        .repeats_slot = has_float_scales(shape) && request.scales_once()};
+    if (shape.family == Family::persistent) {
+      offer_persistent(request, launch, launches);
+    } else if (shape.family == Family::split_k) {
+      offer_split_k(request, launch, launches);
+    } else {
+      launches.push_back(grouped_launch(request, launch));
+    }
+  }
+  for (Launch& launch : launches) launch.microseconds = predict_microseconds(request, launch);
+  return launches;
+}
+
+int reachable_sms(const Request& request, int cluster) {
+  if (cluster == 1) return request.sms;
+  return cluster * std::min(request.target.clusters.at(cluster - 1), request.sms / cluster);
+}
+
+std::string describe(const Launch& launch) {
+  constexpr std::array kFamilyNames = {"persistent", "split_k", "grouped"};
+  constexpr std::array kMulticastNames = {"none", "tokens", "weights"};
+  const KernelShape& shape = launch.shape();
+  std::ostringstream text;
+  text << "sm90 " << kFamilyNames.at(static_cast<int>(shape.family)) << ' '
+       << (shape.quantizes ? "quantizing " : "") << describe(shape.operands)
+       << " tile=" << shape.tokens << 'x' << shape.channels;
+  if (shape.promotes() && !launch.repeats_slot) {
+    text << " scales=" << shape.channels_per_scale << 'x' << shape.k_per_scale;
+  }
+  text << (shape.family == Family::grouped ? " max_splits=" : " splits=") << launch.split
+       << " multicast=" << kMulticastNames.at(static_cast<int>(launch.multicast))
+       << " stages=" << launch.stages << " blocks=" << launch.blocks
+       << " shared=" << launch.layout().bytes << " workspace=" << launch.workspace_bytes();
+  return text.str();
+}
+
+}  // namespace octavo::plan::sm90
