@@ -232,6 +232,12 @@ def load_cases() -> list[Case]:
     return cases + list(_cpu_cases())
 
 
+def benchmark_layers() -> set[tuple[int, int]]:
+    """The N and K of every GPU case with one matmul. Drawn shapes and the sweep avoid them."""
+    kinds = (DenseCase, W4A8Case, GroupedCase)
+    return {(case.n, case.k) for case in load_cases() if isinstance(case, kinds)}
+
+
 def _cpu_cases() -> Iterator[CpuCase]:
     for form in ("fp8", "w4a8"):
         yield from (CpuCase("cpu_quantize", m, 0, 4096, form) for m in (256, 4096))

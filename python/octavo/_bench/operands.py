@@ -2,24 +2,29 @@
 
 import copy
 import math
+from functools import lru_cache
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 import octavo
-from octavo import Int4Weight, Int8Rows
+from octavo import Int8Rows
+from octavo._bench.schemes import Scheme
 from octavo._bench.timing import ROTATION_BYTES, rotation_length
+from octavo._operands import AnyWeight
 from octavo._quantize import QuantizedTensor
 
-Weight = TypeVar("Weight", bound=QuantizedTensor | Int4Weight | Tensor)
+Rotated = TypeVar("Rotated", bound=AnyWeight | Tensor)
+
+DEVIATION = 160  # Of FP8 codes, whose largest is 448.
 
 
 def random_quantized(
     rows: int, cols: int, block: tuple[int, int], device: torch.device
 ) -> QuantizedTensor:
     values = torch.randn(rows, cols, dtype=torch.bfloat16, device=device)
-    codes = values.mul_(160).clamp_(-448, 448).to(torch.float8_e4m3fn)
+    codes = values.mul_(DEVIATION).clamp_(-448, 448).to(torch.float8_e4m3fn)
     shape = (math.ceil(rows / block[0]), math.ceil(cols / block[1]))
     return QuantizedTensor(codes, (torch.rand(shape, device=device) + 0.5) / 448, block)
 
@@ -31,10 +36,30 @@ def random_experts(experts: int, n: int, k: int, device: torch.device) -> Quanti
     return QuantizedTensor(codes, scales, tall.block)
 
 
-def random_w4a8(m: int, n: int, k: int, device: torch.device) -> tuple[Int8Rows, Int4Weight]:
-    """Normal values, quantised as a model's would be."""
-    a = octavo.quantize_int8(torch.randn(m, k, device=device), scale_dtype=torch.float16)
-    return a, octavo.quantize_int4(torch.randn(n, k, device=device) * 0.02, search=False)
+@lru_cache(maxsize=2)
+def random_weights(scheme: Scheme, n: int, k: int, device: torch.device) -> list[AnyWeight]:
+    """The `rotation` of one weight. The last two are kept, to serve a layer's other row counts."""
+    rows, cols = scheme.block(k)
+    weight = torch.randn(n, k, dtype=torch.bfloat16, device=device)
+    weight.clamp_(-448 / DEVIATION, 448 / DEVIATION)
+    # Each block gets a scale of its own, so that a kernel which takes the wrong one is caught.
+    weight.mul_(_steps(n, rows, device)[:, None] * 0.02).mul_(_steps(k, cols, device))
+    if scheme.weights == "qserve":
+        return rotation(octavo.quantize_int4(weight, scheme.block_cols, search=False))
+    return rotation(octavo.quantize_weight(weight, scheme.weights, group_size=(rows, cols)))
+
+
+def _steps(length: int, run: int, device: torch.device) -> Tensor:
+    """Random factors near 1, each repeated `run` times."""
+    factors = torch.rand(math.ceil(length / run), dtype=torch.bfloat16, device=device) + 0.5
+    return factors.repeat_interleave(run)[:length]
+
+
+def quantized_inputs(x: Tensor, scheme: Scheme) -> QuantizedTensor | Int8Rows:
+    """What `linear` would multiply, for a scheme that quantises its inputs."""
+    if scheme.inputs == "int8":
+        return octavo.quantize_int8(x, sums=True)
+    return octavo.quantize(x, scheme.block_cols)
 
 
 def values(x: QuantizedTensor, expert: int | None = None) -> Tensor:
@@ -51,7 +76,7 @@ def fp8_formula(x: Tensor, block: int = 128) -> tuple[Tensor, Tensor]:
     return codes.flatten(1), scales
 
 
-def rotation(weight: Weight, total: int | None = None) -> list[Weight]:
+def rotation(weight: Rotated, total: int | None = None) -> list[Rotated]:
     """Copies of the weight that fill `total` bytes, so that each leaves the cache between uses.
 
     The default suits a GPU. Off one, it makes a single copy.
