@@ -18,6 +18,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -25,9 +26,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo._bench.cases import OPERATIONS_PER_MICROSECOND, benchmark_layers
+from octavo._bench.cases import OPERATIONS_PER_MICROSECOND
 from octavo._bench.operands import quantized_inputs, random_weights
 from octavo._bench.schemes import SCHEMES
+from octavo._bench.sets import benchmark_layers
 from octavo._bench.shapes import BANDS, draw_rows, model_layers
 from octavo._bench.timing import LEAST_CALLS, take_turns, timer_for
 from octavo._cli import common
@@ -137,7 +139,7 @@ def sweep(problem: Problem, device: torch.device, linear: bool, within: float) -
             round(plan.microseconds, 3),
             round(times.get(plan, math.nan), 3),
             call="linear" if linear else "matmul",
-            chosen=int(plan.description == chosen.description),
+            chosen=int(replace(plan, index=chosen.index) == chosen),
             agrees=int(agreement.get(plan, False)),
         )
         for plan in plans
@@ -224,7 +226,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     regrets: dict[str, list[float]] = {}
     plans = faults = 0
     with args.output.open("a", newline="") as output:
-        writer = csv.writer(output)
+        writer = csv.writer(output, lineterminator="\n")
         if output.tell() == 0:
             writer.writerow(Row._fields)
         for problem in problems_of(args):

@@ -2,18 +2,204 @@
 
 import csv
 import itertools
+import json
 import runpy
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
-from octavo._bench.cases import benchmark_layers
+import octavo
+from octavo._bench import contenders
+from octavo._bench.cases import (
+    CpuCase,
+    DenseCase,
+    GroupedCase,
+    LinearCase,
+    MoeCase,
+    StackCase,
+    W4A8Case,
+)
+from octavo._bench.measure import measure
+from octavo._bench.report import summary
+from octavo._bench.result import Result
 from octavo._bench.schemes import SCHEMES
+from octavo._bench.sets import LINEAR_SCHEMES, benchmark_layers, cases_of, drawn_cases
 from octavo._bench.shapes import BANDS, model_layers
+from octavo._cli import main
 from octavo._plans import Plan, all_plans
 
 SWEEP = Path(__file__).parents[2] / "tools" / "sweep_plans.py"
+
+
+def test_bench_writes_json_and_a_plot(tmp_path):
+    assert main(["bench", "--shape", "4", "256", "512", "--peers", "--output", str(tmp_path)]) == 0
+    [case] = json.loads((tmp_path / "results.json").read_text())["cases"]
+    assert (case["m"], case["n"], case["k"]) == (4, 256, 512)
+    assert case["octavo_us"] > case["limit_us"] > 0
+    assert ">4x256x512</text>" in (tmp_path / "results.svg").read_text()
+
+
+def test_bench_never_times_a_wrong_result(monkeypatch):
+    def wrong(a, b):
+        return lambda: octavo.matmul(a, b) * 1.01
+
+    case, cpu = DenseCase("custom", 4, 128, 128), torch.device("cpu")
+    right = contenders.matmuls([], constant_weights=False)
+    monkeypatch.setattr(contenders, "matmuls", lambda *_: right | {"peer": wrong})
+    result = measure(case, [], cpu, use_recorded=False)
+    assert (result.live_us, list(result.failures)) == ({}, ["peer"])
+    monkeypatch.setattr(contenders, "matmuls", lambda *_: {"octavo": wrong})
+    with pytest.raises(RuntimeError, match="4x128x128: a row is off by"):
+        measure(case, [], cpu, use_recorded=False)
+
+
+def test_bench_prefers_a_live_time_to_a_recorded_one():
+    case = DenseCase("custom", 1, 1, 1)
+    results = [
+        Result(case, octavo_us=1, live_us={"x": 8}, recorded_us={"x": 1, "y": 9}),
+        Result(case, octavo_us=1, live_us={"x": 8}, recorded_us={"y": 2}),
+    ]
+    figures = summary(results)
+    assert (figures["speedup"], figures["worst"]) == pytest.approx((4, 2))
+
+
+def test_bench_limits():
+    limits = [LinearCase("", 4096, 6144, 4096, name).limit_us for name in ("int8", "int8_bf16")]
+    assert limits == pytest.approx([137.44, 257.70], abs=0.01)
+    assert LinearCase("", 64, 4096, 4096, "channel").limit_us == pytest.approx(5.70, abs=0.01)
+    limits = [DenseCase("", *shape).limit_us for shape in [(4096, 0, 7168), (64, 4096, 7168)]]
+    assert limits == pytest.approx([28.43, 9.70], abs=0.01)
+    assert DenseCase("", 4096, 4096, 7168).limit_us == pytest.approx(160.35, abs=0.01)
+
+
+def test_bench_limits_leave_out_idle_experts():
+    assert GroupedCase("", (0, 64, 0, 64), 4096, 7168).limit_us == pytest.approx(19.40, abs=0.02)
+    limits = [MoeCase("", "", tokens, 2048, 768, 128).limit_us for tokens in (1, 4, 1024)]
+    assert limits == pytest.approx([12.06, 43.92, 195.69], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("case", "function"),
+    [
+        (GroupedCase("", (3, 0, 5), 128, 256), "grouped_matmul"),
+        (W4A8Case("", 3, 64, 256), "matmul"),
+        (MoeCase("", "", 11, 256, 128, 9), "moe"),
+        *((LinearCase("", 3, 128, 256, scheme), "linear") for scheme in LINEAR_SCHEMES),
+    ],
+)
+def test_bench_checks_each_kind_of_case_before_it_times_it(device, case, function, monkeypatch):
+    assert measure(case, [], torch.device(device), use_recorded=False).octavo_us > 0
+    right = getattr(octavo, function)
+    monkeypatch.setattr(octavo, function, lambda *args, **named: right(*args, **named) * 1.1)
+    with pytest.raises(RuntimeError, match="a row is off by"):
+        measure(case, [], torch.device(device), use_recorded=False)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("form", ["fp8", "w4a8"])
+def test_bench_checks_a_stack_of_layers_before_it_times_it(device, form, whole, monkeypatch):
+    case = StackCase("", form, 2, whole, layers=1, hidden=512, width=256, cached_tokens=3)
+    assert list(measure(case, [], torch.device(device), use_recorded=False).live_us) == [
+        "torch_bf16"
+    ]
+    monkeypatch.setattr("octavo.nn._linear.linear", lambda *args: octavo.linear(*args) * 1.05)
+    with pytest.raises(RuntimeError, match="a row is off by"):
+        measure(case, [], torch.device(device), use_recorded=False)
+
+
+@pytest.mark.parametrize("form", ["fp8", "w4a8"])
+def test_bench_checks_the_cpu_cases_and_times_pytorch_beside_them(form, monkeypatch):
+    cpu = torch.device("cpu")
+    quantizer, layer = CpuCase("", 3, 0, 256, form), CpuCase("", 3, 64, 256, form)
+    assert set(measure(quantizer, [], cpu, use_recorded=False).live_us) == {"torch_eager"}
+    assert set(measure(layer, [], cpu, use_recorded=False).live_us) == {"torch_bf16", "torch_fp32"}
+    for case, function in [
+        (layer, "linear"),
+        (quantizer, "quantize" if form == "fp8" else "quantize_int8"),
+    ]:
+        right = getattr(octavo, function)
+        monkeypatch.setattr(octavo, function, lambda x, *rest, call=right: call(x * 1.1, *rest))
+        with pytest.raises(RuntimeError, match=r"a row is off by|differ from the formula"):
+            measure(case, [], cpu, use_recorded=False)
+
+
+def test_bench_keeps_to_one_device(capsys):
+    assert main(["bench", "--sets", "cpu_quantize", "quantize"]) == 1
+    assert "a run of their own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("case", "peers", "context"),
+    [
+        (LinearCase("", 3, 128, 256, "channel"), [], ["cublas_bf16"]),
+        (LinearCase("", 3, 128, 256, "int8", "channel"), ["octavo_channel"], ["cublas_bf16"]),
+        (LinearCase("", 3, 128, 256, "mxfp8_bf16"), ["torch_bf16"], []),
+        (MoeCase("", "", 3, 256, 128, 9, beside_bf16=True), ["torch_bf16"], []),
+    ],
+)
+def test_bench_counts_as_peers_only_those_that_do_the_same_job(device, case, peers, context):
+    result = measure(case, [], torch.device(device), use_recorded=False)
+    assert (list(result.live_us), list(result.context_us), result.failures) == (peers, context, {})
+
+
+def test_bench_scales_recorded_times_by_the_drift_of_their_anchor():
+    case = LinearCase("", 3, 128, 256, "channel", recorded_us={"peer": 3, "cublas_bf16": 12})
+    result = measure(case, [], torch.device("cpu"), use_recorded=True)
+    assert result.recorded_us == {"peer": pytest.approx(result.context_us["cublas_bf16"] / 4)}
+
+
+def test_bench_goes_on_without_a_peer_that_cannot_load(monkeypatch):
+    monkeypatch.setitem(sys.modules, "humming.layer", None)
+    result = measure(W4A8Case("", 3, 64, 256), ["humming"], torch.device("cpu"), use_recorded=False)
+    assert list(result.failures) == ["humming+int8", "humming+float8e4m3"]
+    assert all(reason.startswith("ModuleNotFoundError") for reason in result.failures.values())
+    assert result.octavo_us > 0
+
+
+def test_bench_keeps_the_other_results_when_a_case_fails(tmp_path, monkeypatch, capsys):
+    def wrong_for_two_rows(x, *rest, right=octavo.linear, **named):
+        return right(x, *rest, **named) * (1.1 if len(x) == 2 else 1)
+
+    monkeypatch.setattr(octavo, "linear", wrong_for_two_rows)
+    shapes = ["--shape", "2", "128", "256", "--shape", "3", "128", "256"]
+    sets = ["--sets", "int8_decode", "block_bf16_mid"]
+    assert main(["bench", *shapes, *sets, "--peers", "--output", str(tmp_path)]) == 1
+    assert "2 of 4 cases failed, first int8_decode 2x128x256: a row is" in capsys.readouterr().err
+    cases = json.loads((tmp_path / "results.json").read_text())["cases"]
+    assert [(case["scheme"], case["m"]) for case in cases] == [("int8", 3), ("block_bf16", 3)]
+    assert list(map(json.loads, (tmp_path / "cases.jsonl").read_text().splitlines())) == cases
+    assert ">octavo_channel</text>" in (tmp_path / "results.svg").read_text()
+
+
+@pytest.mark.parametrize("band", BANDS)
+@pytest.mark.parametrize("kind", ["dense", "w4a8", "channel", "int8_bf16"])
+def test_bench_draws_other_layers_from_a_seed(kind, band):
+    def shapes(name, seed):
+        return [(case.m, case.n, case.k) for case in drawn_cases([name], seed)]
+
+    name, (least, most) = f"{kind}_{band}", BANDS[band]
+    assert shapes(name, 1) == shapes(f"dense_{band}", 1) != shapes(name, 2)
+    assert all(least <= m <= most for m, _, _ in shapes(name, 1))
+    assert len({(n, k) for _, n, k in shapes(name, 1)} - benchmark_layers()) == 20
+    assert not any(case.recorded_us for case in drawn_cases([name], 1))
+
+
+def test_bench_has_the_layers_of_a_known_model():
+    # Llama-3-70B's four layers on one of 8 ranks.
+    assert {(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)} < set(model_layers())
+
+
+def test_bench_times_light_sets_first():
+    names = ["channel_prefill", "dense_mid", "int8_decode"]
+    assert list(dict.fromkeys(case.set for case in cases_of(names))) == names[::-1]
+
+
+def test_bench_refuses_other_shapes_for_a_set_that_is_not_dense(capsys):
+    assert main(["bench", "--sets", "moe", "--shape", "1", "128", "128"]) == 1
+    assert "--sets: expected sets of dense GPU matmuls" in capsys.readouterr().err
 
 
 def sweep(path, *options):

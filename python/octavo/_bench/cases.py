@@ -1,46 +1,16 @@
-"""The benchmark's shapes, from published models, and the physical limit of each."""
+"""The kinds of case that the benchmark times, and the physical limit of each."""
 
-import csv
-import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from importlib import resources
+from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
+from octavo._bench.schemes import SCHEMES
 
 # Measured on an H100 80GB HBM3 at 700 W, as were the peers' times in the CSV files.
 RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
 BYTES_PER_MICROSECOND = 3.13e6
 OPERATIONS_PER_MICROSECOND = 1.5e9
-
-GPU_SETS = (
-    "quantize",
-    "dense_decode",
-    "dense_constant",
-    "dense_mid",
-    "dense_prefill",
-    "grouped_decode",
-    "grouped_prefill",
-    "moe",
-    "w4a8_decode",
-    "w4a8_mid",
-    "w4a8_prefill",
-    "llama_fp8_linears",
-    "llama_w4a8_linears",
-    "llama_step",
-)
-CPU_SETS = (
-    "cpu_quantize",
-    "cpu_fp8_decode",
-    "cpu_fp8_prefill",
-    "cpu_w4a8_decode",
-    "cpu_w4a8_prefill",
-)
-SETS = GPU_SETS + CPU_SETS
+BF16_OPERATIONS_PER_MICROSECOND = 0.8e9
 
 
 @dataclass(frozen=True)
@@ -74,10 +44,14 @@ class GpuCase(Case):
         """The bytes that must move, and the operations."""
 
     @property
+    def operations_per_microsecond(self) -> float:
+        return OPERATIONS_PER_MICROSECOND
+
+    @property
     def limit_us(self) -> float:
         """The time for an H100 to move each byte once, or to do the arithmetic if that is more."""
         moved, operations = self.work
-        return max(moved / BYTES_PER_MICROSECOND, operations / OPERATIONS_PER_MICROSECOND)
+        return max(moved / BYTES_PER_MICROSECOND, operations / self.operations_per_microsecond)
 
 
 def _quantized_bytes(rows: int, cols: int, block: tuple[int, int]) -> int:
@@ -85,18 +59,28 @@ def _quantized_bytes(rows: int, cols: int, block: tuple[int, int]) -> int:
 
 
 @dataclass(frozen=True)
-class DenseCase(GpuCase):
-    """`[m, k]` bf16 values to quantise if `n` is 0, and otherwise a matmul with bf16 output."""
+class ProductCase(GpuCase):
+    """`[m, k]` inputs by `[n, k]` weights."""
 
     m: int
     n: int
     k: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+
+@dataclass(frozen=True)
+class DenseCase(ProductCase):
+    """`[m, k]` bf16 values to quantise if `n` is 0, and otherwise a matmul with bf16 output."""
+
     block: int = 128
     constant_weights: bool = False
 
     @property
     def label(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}" if self.n else f"{self.m}x{self.k}/{self.block}"
+        return super().label if self.n else f"{self.m}x{self.k}/{self.block}"
 
     @property
     def work(self) -> tuple[float, float]:
@@ -106,16 +90,28 @@ class DenseCase(GpuCase):
 
 
 @dataclass(frozen=True)
-class W4A8Case(GpuCase):
-    """Per-group weights, with fp16 scales and output."""
+class LinearCase(ProductCase):
+    """`linear` on bf16 inputs and 8-bit weights, so the time includes any quantiser's."""
 
-    m: int
-    n: int
-    k: int
+    scheme: str
+    rival: str | None = None
+    """Another of Octavo's schemes, which runs as a peer."""
 
     @property
-    def label(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+    def work(self) -> tuple[float, float]:
+        m, n, k = self.m, self.n, self.k
+        weights = _quantized_bytes(n, k, SCHEMES[self.scheme].block(k))
+        return weights + 2 * m * (n + k), 2 * m * n * k
+
+    @property
+    def operations_per_microsecond(self) -> float:
+        quantized = SCHEMES[self.scheme].inputs != "none"
+        return OPERATIONS_PER_MICROSECOND if quantized else BF16_OPERATIONS_PER_MICROSECOND
+
+
+@dataclass(frozen=True)
+class W4A8Case(ProductCase):
+    """Per-group weights, with fp16 scales and output."""
 
     @property
     def work(self) -> tuple[float, float]:
@@ -144,7 +140,7 @@ class GroupedCase(GpuCase):
 
 @dataclass(frozen=True)
 class MoeCase(GpuCase):
-    """A whole layer. Its limit counts only the active experts' weights as bytes."""
+    """A whole layer. Its limit's bytes are the inputs, the result and the active experts."""
 
     model: str
     tokens: int
@@ -152,27 +148,19 @@ class MoeCase(GpuCase):
     width: int
     experts: int
     choices: int = 8
+    beside_bf16: bool = False
 
     @property
     def label(self) -> str:
         return f"{self.model}, {self.tokens}"
 
-    @cached_property
-    def ids(self) -> Tensor:
-        """Each token's choices, all experts being equally likely. The active ones come first."""
-        random = torch.Generator().manual_seed(0)
-        scores = torch.rand(self.tokens, self.experts, generator=random)
-        ids: Tensor = scores.topk(self.choices).indices.unique(return_inverse=True)[1]
-        return ids
-
-    @property
-    def active(self) -> int:
-        return int(self.ids.max()) + 1
-
     @property
     def work(self) -> tuple[float, float]:
-        weights = self.active * _quantized_bytes(3 * self.width, self.hidden, (128, 128))
-        return weights, 2 * self.tokens * self.choices * 3 * self.width * self.hidden
+        # The mean number of experts that some token chooses, if all are equally likely.
+        active = self.experts * (1 - (1 - self.choices / self.experts) ** self.tokens)
+        weights = active * _quantized_bytes(3 * self.width, self.hidden, (128, 128))
+        moved = weights + 4 * self.tokens * self.hidden
+        return moved, 2 * self.tokens * self.choices * 3 * self.width * self.hidden
 
 
 @dataclass(frozen=True)
@@ -203,52 +191,3 @@ class StackCase(GpuCase):
         kind = DenseCase if self.format == "fp8" else W4A8Case
         parts = [kind(self.set, self.batch, n, k).work for n, k in self.shapes * self.layers]
         return sum(moved for moved, _ in parts), sum(operations for _, operations in parts)
-
-
-def load_cases() -> list[Case]:
-    cases: list[Case] = []
-    for row in _read("cases.csv"):
-        name = row.pop("set")
-        m, n, k, block = (int(row.pop(key)) for key in ("m", "n", "k", "block"))
-        cases.append(case := DenseCase(name, m, n, k, block, recorded_us=_times(row)))
-        if name == "dense_decode":
-            cases.append(replace(case, set="dense_constant", constant_weights=True))
-    for row in _read("grouped_cases.csv"):
-        name, counts = row.pop("set"), tuple(map(int, row.pop("counts").split()))
-        n, k = int(row.pop("n")), int(row.pop("k"))
-        cases.append(GroupedCase(name, counts, n, k, recorded_us=_times(row)))
-    models = {"Qwen3-30B-A3B": (2048, 768, 128), "DeepSeek-V3 / 8": (7168, 256, 256)}
-    for model, sizes in models.items():
-        cases += [MoeCase("moe", model, tokens, *sizes) for tokens in (1, 16, 128, 4096)]
-    for row in _read("w4a8_cases.csv"):
-        name = row.pop("set")
-        m, n, k = (int(row.pop(key)) for key in ("m", "n", "k"))
-        cases.append(W4A8Case(name, m, n, k, recorded_us=_times(row)))
-    for form, batch in itertools.product(("fp8", "w4a8"), (1, 16)):
-        cases += [
-            StackCase(f"llama_{form}_linears", form, batch, False),
-            StackCase("llama_step", form, batch, True),
-        ]
-    return cases + list(_cpu_cases())
-
-
-def benchmark_layers() -> set[tuple[int, int]]:
-    """The N and K of every GPU case with one matmul. Drawn shapes and the sweep avoid them."""
-    kinds = (DenseCase, W4A8Case, GroupedCase)
-    return {(case.n, case.k) for case in load_cases() if isinstance(case, kinds)}
-
-
-def _cpu_cases() -> Iterator[CpuCase]:
-    for form in ("fp8", "w4a8"):
-        yield from (CpuCase("cpu_quantize", m, 0, 4096, form) for m in (256, 4096))
-        for phase, m in (("decode", 1), ("prefill", 256)):
-            for n, k in ((4096, 4096), (14336, 4096), (4096, 14336)):  # Llama-3-8B's.
-                yield CpuCase(f"cpu_{form}_{phase}", m, n, k, form)
-
-
-def _read(name: str) -> Iterator[dict[str, str]]:
-    return csv.DictReader(resources.files("octavo._bench").joinpath(name).read_text().splitlines())
-
-
-def _times(row: dict[str, str]) -> dict[str, float]:
-    return {peer: float(time) for peer, time in row.items() if time}

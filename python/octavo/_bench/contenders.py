@@ -21,8 +21,13 @@ Quantizer = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 Product = Callable[[], Tensor]
 Matmul = Callable[[QuantizedTensor, QuantizedTensor], Product]
 
-MODULES = {"cublaslt": "torch", "deepgemm": "deep_gemm", "flaggems": "flag_gems"}
-SM80_PEERS = ("flaggems", "qserve", "torch_bf16")  # The others need sm90.
+MODULES = {
+    "cublaslt": "torch",
+    "deepgemm": "deep_gemm",
+    "flaggems": "flag_gems",
+    "humming": "humming",
+}
+SM80_PEERS = ("flaggems", "octavo_channel", "qserve", "torch_bf16")  # The others need sm90.
 # These do another job, and are no peers. They show how fast the card runs at the moment.
 ANCHOR = "cublaslt_per_tensor"
 BF16 = "cublas_bf16"

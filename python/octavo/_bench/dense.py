@@ -1,7 +1,7 @@
 """Prepares and checks the contenders of the quantiser and dense matmul cases."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -9,23 +9,29 @@ import octavo
 from octavo._bench import contenders
 from octavo._bench.cases import DenseCase
 from octavo._bench.operands import fp8_formula, random_quantized, rotation, values
-from octavo._bench.result import Entries, Result, WrongResultError, admit, check_rows
+from octavo._bench.result import Entries, Result, WrongResultError, admit, check_rows, sample_rows
 from octavo._bench.timing import Call, rotation_length
 
 CHECKED_VALUES = 1 << 26  # Of a quantiser's input: the fp32 formula on all of it would be huge.
+
+
+@lru_cache(maxsize=1)
+def _weights(n: int, k: int, block: int, device: torch.device) -> list[octavo.QuantizedTensor]:
+    return rotation(random_quantized(n, k, (block, block), device))
 
 
 def matmul_entries(
     case: DenseCase, result: Result, peers: Sequence[str], device: torch.device, anchored: bool
 ) -> Entries:
     a = random_quantized(case.m, case.k, (1, case.block), device)
-    weights = rotation(random_quantized(case.n, case.k, (case.block, case.block), device))
+    weights = _weights(case.n, case.k, case.block, device)
     result.plan = octavo.explain_matmul(a, weights[0])
-    expected = values(a) @ values(weights[0]).T
+    rows = sample_rows(case.m)
+    expected = values(a)[rows] @ values(weights[0]).T
 
     def prepare(matmul: contenders.Matmul) -> Sequence[Call]:
         calls = [matmul(a, b) for b in weights]
-        check_rows(calls[0](), expected)
+        check_rows(calls[0]()[rows], expected)
         return calls
 
     matmuls = contenders.matmuls(peers, case.constant_weights)

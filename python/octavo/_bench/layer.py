@@ -1,4 +1,4 @@
-"""Prepares and checks `octavo.moe`, and the same layer in bf16 on `torch._grouped_mm`."""
+"""Prepares and checks `octavo.moe`, and on request a bf16 layer on `torch._grouped_mm`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,8 +10,9 @@ from torch.nn import functional
 import octavo
 from octavo._bench.cases import MoeCase
 from octavo._bench.operands import random_experts, values
-from octavo._bench.result import Entries, Result, admit, check_rows
-from octavo._bench.timing import Call, rotation_length
+from octavo._bench.result import Entries, Result, admit, check_rows, sample_rows
+from octavo._bench.timing import Call
+from octavo._quantize import QuantizedTensor
 
 Combine = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -19,35 +20,45 @@ Combine = Callable[[Tensor, Tensor, Tensor], Tensor]
 # projection each pass on the first error of 2.6%.
 FP8_TOLERANCE = 6e-2
 BF16_TOLERANCE = 1e-2
+ROUTINGS = 16  # So many that the number of active experts averages out.
+CHECKED_TOKENS = 8
 
 
 def entries(case: MoeCase, result: Result, device: torch.device) -> Entries:
     gate_up = random_experts(case.experts, 2 * case.width, case.hidden, device)
     down = random_experts(case.experts, case.hidden, case.width, device)
     x = torch.randn(case.tokens, case.hidden, dtype=torch.bfloat16, device=device) / 16
-    weights = torch.rand(case.ids.shape, device=device).softmax(1)
-    # Successive calls choose different experts, so that none finds its weights in cache.
-    names = torch.randperm(case.experts, device=device)
-    turns = range(rotation_length(int(case.work[0])))
-    routings = [names[(case.ids.to(device) + i * case.active) % case.experts] for i in turns]
-
-    expected = torch.zeros_like(x, dtype=torch.float32)
-    for expert in names[: case.active].tolist():
-        tokens, choices = torch.where(routings[0] == expert)
-        rows = _gated(x[tokens].float() @ values(gate_up, expert).T) @ values(down, expert).T
-        expected.index_add_(0, tokens, rows * weights[tokens, choices, None])
+    weights = torch.rand(case.tokens, case.choices, device=device).softmax(1)
+    # All experts are equally likely, and each call chooses anew.
+    scores = torch.rand(ROUTINGS, case.tokens, case.experts, device=device)
+    routings = scores.topk(case.choices).indices.unbind()
+    tokens = sample_rows(case.tokens, CHECKED_TOKENS)
+    expected = _formula(x[tokens], routings[0][tokens], weights[tokens], gate_up, down)
 
     def prepare(layer: Callable[[Tensor], Tensor], tolerance: float) -> Sequence[Call]:
-        check_rows(layer(routings[0]), expected, tolerance)
+        check_rows(layer(routings[0])[tokens], expected, tolerance)
         return [partial(layer, ids) for ids in routings]
 
-    bf16 = _Bf16Layer(x, weights, *(octavo.dequantize(each, x.dtype) for each in (gate_up, down)))
     layers: dict[str, tuple[Callable[[Tensor], Tensor], float]] = {
-        "octavo": (lambda ids: octavo.moe(x, ids, weights, gate_up, down), FP8_TOLERANCE),
-        "torch_bf16+bag": (partial(bf16, _combine_by_bag), BF16_TOLERANCE),
-        "torch_bf16+bmm": (partial(bf16, _combine_by_bmm), BF16_TOLERANCE),
+        "octavo": (lambda ids: octavo.moe(x, ids, weights, gate_up, down), FP8_TOLERANCE)
     }
+    if case.beside_bf16:
+        stacks = (octavo.dequantize(each, x.dtype) for each in (gate_up, down))
+        bf16 = _Bf16Layer(x, weights, *stacks)
+        layers["torch_bf16+bag"] = partial(bf16, _combine_by_bag), BF16_TOLERANCE
+        layers["torch_bf16+bmm"] = partial(bf16, _combine_by_bmm), BF16_TOLERANCE
     return admit(result, {name: partial(prepare, *each) for name, each in layers.items()})
+
+
+def _formula(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: QuantizedTensor, down: QuantizedTensor
+) -> Tensor:
+    out = torch.zeros(x.shape, device=x.device)
+    for expert in ids.unique().tolist():
+        tokens, choices = torch.where(ids == expert)
+        rows = _gated(x[tokens].float() @ values(gate_up, expert).T) @ values(down, expert).T
+        out.index_add_(0, tokens, rows * weights[tokens, choices, None])
+    return out
 
 
 def _gated(gate_up: Tensor) -> Tensor:

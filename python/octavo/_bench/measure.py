@@ -6,11 +6,20 @@ from functools import partial
 import torch
 
 import octavo
-from octavo._bench import contenders, cpu, dense, grouped, layer, stack, w4a8
-from octavo._bench.cases import Case, CpuCase, DenseCase, GroupedCase, MoeCase, StackCase, W4A8Case
+from octavo._bench import contenders, cpu, dense, grouped, layer, linear, stack, w4a8
+from octavo._bench.cases import (
+    Case,
+    CpuCase,
+    DenseCase,
+    GroupedCase,
+    LinearCase,
+    MoeCase,
+    StackCase,
+    W4A8Case,
+)
 from octavo._bench.operands import random_quantized
-from octavo._bench.result import Result
-from octavo._bench.timing import Call, host_microseconds, race
+from octavo._bench.result import Result, admit
+from octavo._bench.timing import Call, host_microseconds, take_turns, timer_for
 
 
 def measure(case: Case, peers: Sequence[str], device: torch.device, use_recorded: bool) -> Result:
@@ -28,17 +37,23 @@ def measure(case: Case, peers: Sequence[str], device: torch.device, use_recorded
             entries = dense.matmul_entries(case, result, peers, device, bool(anchors))
         case GroupedCase():
             entries = grouped.entries(case, result, peers, device)
+        case LinearCase():
+            entries = linear.entries(case, result, peers, device)
         case W4A8Case():
-            entries = w4a8.entries(case, result, device)
+            entries = w4a8.entries(case, result, peers, device)
         case StackCase():
             entries = stack.entries(case, result, device)
         case MoeCase():
             entries = layer.entries(case, result, device)
 
-    times = race(entries, device)
+    # A peer that cannot be captured in a graph sits the case out too.
+    timers = {name: partial(timer_for, calls, device) for name, calls in entries.items()}
+    times = take_turns(admit(result, timers))
     result.octavo_us = times.pop("octavo")
     result.context_us = {name: times.pop(name) for name in context if name in times}
-    drift = next((result.context_us[name] / then for name, then in anchors.items()), 1)
+    drift = next(
+        (now / anchors[name] for name, now in result.context_us.items() if name in anchors), 1
+    )
     result.recorded_us = {peer: time * drift for peer, time in recorded.items()}
     for name, time in sorted(times.items(), key=lambda entry: entry[1]):
         result.live_us.setdefault(contenders.peer_of(name), time)

@@ -29,8 +29,9 @@ def random_quantized(
     return QuantizedTensor(codes, (torch.rand(shape, device=device) + 0.5) / 448, block)
 
 
+@lru_cache(maxsize=2)
 def random_experts(experts: int, n: int, k: int, device: torch.device) -> QuantizedTensor:
-    """`n` is a multiple of 128."""
+    """`n` is a multiple of 128. The last two stacks are kept, to serve other token counts."""
     tall = random_quantized(experts * n, k, (128, 128), device)
     codes, scales = (part.unflatten(0, (experts, -1)) for part in (tall.codes, tall.scales))
     return QuantizedTensor(codes, scales, tall.block)
@@ -47,6 +48,12 @@ def random_weights(scheme: Scheme, n: int, k: int, device: torch.device) -> list
     if scheme.weights == "qserve":
         return rotation(octavo.quantize_int4(weight, scheme.block_cols, search=False))
     return rotation(octavo.quantize_weight(weight, scheme.weights, group_size=(rows, cols)))
+
+
+@lru_cache(maxsize=1)
+def bf16_weights(scheme: Scheme, n: int, k: int, device: torch.device) -> list[Tensor]:
+    """The same as `random_weights`, dequantised."""
+    return rotation(octavo.dequantize(random_weights(scheme, n, k, device)[0], torch.bfloat16))
 
 
 def _steps(length: int, run: int, device: torch.device) -> Tensor:

@@ -9,17 +9,7 @@ from matplotlib.figure import Figure
 from octavo._bench.report import by_set
 from octavo._bench.result import Result
 
-PEER_MARKERS = {
-    "deepgemm": "D",
-    "cublaslt": "s",
-    "flaggems": "^",
-    "sglang": "v",
-    "torch_bf16": "o",
-    "qserve": "P",
-    "cutlass": "X",
-    "torch_fp32": "<",
-    "torch_eager": ">",
-}
+MARKERS = "Ds^voPX<>*hp"
 
 
 def _mark(result: Result) -> float:
@@ -28,6 +18,7 @@ def _mark(result: Result) -> float:
 
 def plot(results: Sequence[Result], device_name: str, path: Path) -> None:
     sets = by_set(results)
+    peers = sorted({peer for result in results for peer in result.peers_us})
     figure = Figure(figsize=(10, 3.2 * len(sets)), layout="constrained")
     figure.suptitle(f"Speed on {device_name} (hollow: recorded in another run)")
     panels = figure.subplots(len(sets), squeeze=False)[:, 0]
@@ -35,15 +26,16 @@ def plot(results: Sequence[Result], device_name: str, path: Path) -> None:
         places = range(len(members))
         shares = [_mark(result) / result.octavo_us for result in members]
         panel.bar(places, shares, color="#9ecae1", label="octavo")
-        for number, (peer, marker) in enumerate(PEER_MARKERS.items(), start=1):
+        for number, peer in enumerate(peers):
             entered = [(i, result) for i, result in enumerate(members) if peer in result.peers_us]
+            colour = f"C{number + 1}"
             if entered:
                 panel.scatter(
                     [i for i, _ in entered],
                     [_mark(result) / result.peers_us[peer] for _, result in entered],
-                    facecolors=[f"C{number}" if peer in r.live_us else "none" for _, r in entered],
-                    edgecolors=f"C{number}",
-                    marker=marker,
+                    facecolors=[colour if peer in r.live_us else "none" for _, r in entered],
+                    edgecolors=colour,
+                    marker=MARKERS[number % len(MARKERS)],
                     label=peer,
                 )
         panel.set_xticks(places, [result.case.label for result in members], rotation=35, ha="right")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from octavo._bench.result import Result
 
@@ -27,46 +27,42 @@ def summary(results: Sequence[Result]) -> dict[str, float]:
     return figures
 
 
-def as_record(results: Sequence[Result]) -> dict[str, object]:
+def case_record(result: Result) -> dict[str, object]:
     return {
-        "sets": {name: summary(members) for name, members in by_set(results).items()},
-        "cases": [
-            {
-                **{key: each for key, each in asdict(result.case).items() if key != "recorded_us"},
-                "plan": result.plan,
-                "limit_us": result.limit_us,
-                "octavo_us": result.octavo_us,
-                "live_us": result.live_us,
-                "recorded_us": result.recorded_us,
-                "context_us": result.context_us,
-                "speedup": result.speedup,
-                "failures": result.failures,
-            }
-            for result in results
-        ],
+        **{key: each for key, each in asdict(result.case).items() if key != "recorded_us"},
+        "plan": result.plan,
+        "limit_us": result.limit_us,
+        "octavo_us": result.octavo_us,
+        "live_us": result.live_us,
+        "recorded_us": result.recorded_us,
+        "context_us": result.context_us,
+        "speedup": result.speedup,
+        "failures": result.failures,
     }
 
 
-def show(results: Sequence[Result], host_times: Mapping[str, float], console: Console) -> None:
-    for name, members in by_set(results).items():
-        table = Table(name, box=None)
-        columns = ["Octavo µs", "over H100 limit", "best peer", "peer µs", "speed-up"]
-        for column in columns + [f"{context} µs" for context in members[0].context_us]:
-            table.add_column(column, justify="right")
-        for result in members:
-            table.add_row(
-                result.case.label,
-                f"{result.octavo_us:.2f}",
-                f"{result.octavo_us / result.limit_us:.2f}" if result.limit_us else "-",
-                *_peer(result),
-                *(f"{time:.2f}" for time in result.context_us.values()),
-            )
-        console.print(table)
-        figures = summary(members)
-        if "speedup" in figures:
-            console.print(f" speed-up: mean {figures['speedup']:.2f}, worst {figures['worst']:.2f}")
-        console.print()
+def as_record(results: Sequence[Result]) -> dict[str, object]:
+    return {
+        "sets": {name: summary(members) for name, members in by_set(results).items()},
+        "cases": [case_record(result) for result in results],
+    }
 
+
+def one_line(result: Result) -> str:
+    line = f"{result.case.label}: {result.octavo_us:.2f} µs"
+    if result.best_peer:
+        peer, time, speedup = _peer(result)
+        line += f", {peer} {time}, speed-up {speedup}"
+    return line
+
+
+def show(results: Sequence[Result], host_times: Mapping[str, float], console: Console) -> None:
+    sets = by_set(results)
+    for name, members in sets.items():
+        console.print(_cases_table(name, members))
+        console.print()
+    console.print(_sets_table(sets))
+    console.print()
     if any(result.best_peer not in (None, *result.live_us) for result in results):
         console.print("* recorded in another run")
     for name in sorted({name for result in results for name in result.failures}):
@@ -75,6 +71,37 @@ def show(results: Sequence[Result], host_times: Mapping[str, float], console: Co
     if host_times:
         times = ", ".join(f"{name} {time:.1f}" for name, time in host_times.items())
         console.print(f"Host µs a call: {times}")
+
+
+def _table(title: str, columns: Sequence[str]) -> Table:
+    return Table(title, *(Column(column, justify="right") for column in columns), box=None)
+
+
+def _cases_table(name: str, members: Sequence[Result]) -> Table:
+    contexts = sorted({context for result in members for context in result.context_us})
+    columns = ["Octavo µs", "over H100 limit", "best peer", "peer µs", "speed-up"]
+    table = _table(name, columns + [f"{context} µs" for context in contexts])
+    for result in members:
+        table.add_row(
+            result.case.label,
+            _figure(result.octavo_us),
+            _figure(result.limit_us and result.octavo_us / result.limit_us),
+            *_peer(result),
+            *(_figure(result.context_us.get(context)) for context in contexts),
+        )
+    return table
+
+
+def _sets_table(sets: Mapping[str, Sequence[Result]]) -> Table:
+    table = _table("set", ["cases", "over H100 limit", "mean speed-up", "worst"])
+    for name, members in sets.items():
+        figures = map(summary(members).get, ("over_limit", "speedup", "worst"))
+        table.add_row(name, str(len(members)), *map(_figure, figures))
+    return table
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
 
 
 def _peer(result: Result) -> tuple[str, str, str]:

@@ -1,7 +1,9 @@
 """A case's result, and the checks that a contender passes before it is timed."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from octavo._bench.cases import Case, GpuCase
 from octavo._bench.timing import Call
 
 Entries = dict[str, Sequence[Call]]
+Entry = TypeVar("Entry")
 
 ROW_TOLERANCE = 4e-3  # One rounding to bf16, and Hopper's 14-bit sums.
 
@@ -45,14 +48,25 @@ class Result:
         return min(self.peers_us.values()) / self.octavo_us if self.peers_us else None
 
 
+def sample_rows(rows: int, most: int = 256) -> slice:
+    """The rows to check. They include the last, and an odd step reaches every place in a tile."""
+    step = math.ceil(rows / most) | 1
+    return slice((rows - 1) % step, None, step)
+
+
+def row_error(got: Tensor, expected: Tensor) -> float:
+    """The worst row's, relative to its norm."""
+    return float(((got.float() - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
 def check_rows(got: Tensor, expected: Tensor, tolerance: float = ROW_TOLERANCE) -> None:
-    worst = ((got.float() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    worst = row_error(got, expected)
     if not worst <= tolerance:
         raise WrongResultError(f"a row is off by {worst:.1e}")
 
 
-def admit(result: Result, entrants: Mapping[str, Callable[[], Sequence[Call]]]) -> Entries:
-    """A peer that fails or is wrong sits the case out. If Octavo does, the benchmark stops."""
+def admit(result: Result, entrants: Mapping[str, Callable[[], Entry]]) -> dict[str, Entry]:
+    """A peer that fails or is wrong sits the case out. If Octavo does, the case has no result."""
     entries = {}
     for name, prepare in entrants.items():
         try:
