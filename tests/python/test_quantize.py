@@ -197,3 +197,18 @@ def test_dequantize_decodes_every_code(device):
     x = octavo.QuantizedTensor(codes, torch.ones(1), None).to(device)
     got = octavo.dequantize(x).cpu()
     torch.testing.assert_close(got, codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [5, 700])  # Many rows get fewer threads each.
+@pytest.mark.parametrize("cols", [528, 4096, 14336, 32784])  # Registers cannot hold the last.
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_whole_rows_have_the_cpus_bits(rows, cols, dtype):
+    x = torch.randn(rows, cols, device="cuda").to(dtype)
+    x[range(rows), torch.linspace(0, cols - 1, rows).long()] = -9
+    x[1] *= 2**-70  # Its scale needs true division.
+    x[2, -1] = math.nan
+    for quantize in (lambda x, **floor: octavo.quantize(x, None, **floor), octavo.quantize_int8):
+        got, want = quantize(x, floor=1e-35), quantize(x.cpu(), floor=1e-35)
+        assert_same_bits(got.scales, want.scales)
+        assert_same_bits(got.codes, want.codes)

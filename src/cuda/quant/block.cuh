@@ -13,6 +13,10 @@ namespace octavo::gpu {
 /// Values in one wide access: 16 bytes of a 16-bit type in, 8 bytes of codes out.
 inline constexpr int kWideRun = 8;
 
+/// About as many thread blocks as a large GPU holds at once. These may start before the preceding
+/// kernel ends, and can spend their wait on the trip to memory.
+inline constexpr int kFirstWaveBlocks = 1024;
+
 /// Where a run starts. Runs of several values lie in contiguous rows, which saves a multiplication.
 template <class T, int kCount, class Memory>
 __device__ __forceinline__ auto* run_at(const BasicMatrix<Memory>& matrix, std::int64_t row,
@@ -54,15 +58,15 @@ __device__ __forceinline__ float max_across_lanes(float amax, int lanes) {
   return amax;
 }
 
-/// The largest value in the thread block.
+/// The largest magnitude in the thread block. A second call must follow another barrier.
+/// Magnitudes sort as their bits do, with NaN last, and a warp compares integers in one step.
 __device__ __forceinline__ float max_across_threads(float amax) {
-  __shared__ float of_warp[32];
+  __shared__ std::uint32_t of_warp[32];
   const unsigned lane = threadIdx.x % 32;
-  amax = max_across_lanes(amax, 32);
-  __syncthreads();  // The previous call's readers are done.
-  if (lane == 0) of_warp[threadIdx.x / 32] = amax;
+  const std::uint32_t own = __reduce_max_sync(kAllLanes, to_bits(amax));
+  if (lane == 0) of_warp[threadIdx.x / 32] = own;
   __syncthreads();
-  return max_across_lanes(lane < blockDim.x / 32 ? of_warp[lane] : 0, 32);
+  return from_bits(__reduce_max_sync(kAllLanes, lane < blockDim.x / 32 ? of_warp[lane] : 0));
 }
 
 /// A run's codes, in pairs unless there is only one.

@@ -13,7 +13,6 @@ inline constexpr int kThreads = 256;
 /// Two loads a thread keep 64 KB in flight on a full SM, enough to cover the memory latency.
 inline constexpr int kRunsPerLane = 2;
 inline constexpr int kMaxBlockCols = 32 * kRunsPerLane * kWideRun;
-inline constexpr int kFirstWaveBlocks = 1024;  ///< About as many as a large GPU holds at once.
 
 struct Params {
   ConstMatrix x;
@@ -48,7 +47,6 @@ __global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Par
   for (int run = 0; run < kRunsPerLane; ++run) {
     sources[run] =
         element<T>(params.x, row, 0) + first_col + (offset_of(run) < width ? offset_of(run) : 0);
-    // Blocks that start early spend their wait on the trip to memory.
     if (blockIdx.x < kFirstWaveBlocks) ptx::prefetch_to_l2(sources[run]);
   }
   ptx::wait_for_prior_grid();

@@ -6,10 +6,23 @@
 #include "cuda/backend.hpp"
 #include "cuda/quant/one_pass.cuh"
 #include "cuda/quant/two_pass.cuh"
+#include "cuda/quant/whole_row.cuh"
 #include "cuda/runtime/launch.hpp"
 
 namespace octavo::gpu {
 namespace {
+
+struct Fp8Output : Quantized {
+  QuantizeOptions options;
+
+  __host__ __device__ static Matrix row_sums() { return {}; }
+  __device__ float scale_for(float amax) const { return block_scale(amax, options); }
+
+  template <int kRun>
+  __device__ static auto encode(const Pack<float, kRun>& run, const Encoder& encoder) {
+    return encoder.encode(run);
+  }
+};
 
 int ceil_log2(std::int64_t value) {
   return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value - 1)));
@@ -35,6 +48,10 @@ void launch_quantizer(const ConstMatrix& x, const Quantized& out, const Quantize
         .blocks = ceil_div(params.blocks, one_pass::kThreads >> params.log2_lanes),
         .threads = one_pass::kThreads};
     return launch<one_pass::quantize<T>>(params, shape, device, stream);
+  }
+
+  if (wide && out.block.rows == 1 && out.scales.cols == 1 && whole_row::takes_runs(out.codes)) {
+    return whole_row::launch_rows<T, kNormRun>(x, Fp8Output{out, options}, device, stream);
   }
 
   constexpr int kRunsPerThread = 4;

@@ -13,6 +13,7 @@
 
 namespace octavo::gpu {
 
+/// With these threads, each makes one of the running sums.
 inline LaunchShape block_for_each_row(const Matrix& out) {
   const std::int64_t runs = round_up(ceil_div(out.cols, kNormRun), 32);
   return {.blocks = static_cast<int>(out.rows),
@@ -23,8 +24,8 @@ inline LaunchShape block_for_each_row(const Matrix& out) {
 template <int kRun, class Visit>
 __device__ __forceinline__ void for_each_own_run(std::int64_t cols, int first_turn, Visit visit) {
 #pragma unroll 1
-  for (std::int64_t first = (first_turn * kNormSums + threadIdx.x) * kNormRun; first < cols;
-       first += kNormSums * kNormRun) {
+  for (std::int64_t first = (first_turn * blockDim.x + threadIdx.x) * kNormRun; first < cols;
+       first += blockDim.x * kNormRun) {
 #pragma unroll 1
     for (int i = 0; i < kNormRun && first + i < cols; i += kRun) visit(static_cast<int>(first) + i);
   }
@@ -82,6 +83,13 @@ __device__ __forceinline__ Pack<T, kRun> take_run(const Norming& source, std::in
   const auto rounded = convert_run<T>(sums);
   store_run(residual, rounded);
   return rounded;
+}
+
+template <int kRun>
+__device__ __forceinline__ float add_values(float sum, const Pack<float, kRun>& run) {
+#pragma unroll
+  for (const float value : run.values) sum = __fadd_rn(sum, value);  // Never fused with a product.
+  return sum;
 }
 
 template <int kRun>

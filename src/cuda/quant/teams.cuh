@@ -74,7 +74,12 @@ class Teams {
     for (unsigned i = offset + stride; i < width; i += stride) {
       amax = max_magnitude(amax, rows.load(row, col_at(i)));
     }
-    amax = size_.value() > 32 ? max_across_threads(amax) : max_across_lanes(amax, size_.value());
+    if (size_.value() > 32) {
+      __syncthreads();  // Every warp has read the previous block's maxima.
+      amax = max_across_threads(amax);
+    } else {
+      amax = max_across_lanes(amax, size_.value());
+    }
     if (offset >= width) return;
 
     const float scale = block_scale(amax, options_);

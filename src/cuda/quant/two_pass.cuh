@@ -1,4 +1,4 @@
-// The quantiser for long rows, tiles and odd layouts: a thread block reads its values twice, the
+// The quantiser for long blocks, tiles and odd layouts: a thread block reads its values twice, the
 // second time from cache.
 #pragma once
 
@@ -52,6 +52,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ 
     for_each_run<kRun>(params, i, j, [&](std::int64_t row, std::int64_t col) {
       amax = max_magnitude(amax, load_run<T, kRun>(element<T>(params.x, row, col)));
     });
+    __syncthreads();  // Every warp has read the previous block's maxima.
     const float scale = block_scale(max_across_threads(amax), params.options);
     if (threadIdx.x == 0) *element<float>(scales, i, j) = scale;
     const Encoder encoder(scale);
