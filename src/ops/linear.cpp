@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <variant>
+#include <iterator>
 
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
@@ -70,10 +70,12 @@ Problem Linear::quantized(std::int64_t first_row, std::span<std::byte> workspace
   return batch;
 }
 
+bool Linear::has_choice() const {
+  return type_ && !must_quantize_ && is_gpu(target_.backend) && plain_.m() > 0;
+}
+
 bool Linear::quantizes() const {
-  if (!type_ || must_quantize_ || !is_gpu(target_.backend) || plain_.m() == 0) {
-    return type_.has_value();
-  }
+  if (!has_choice()) return type_.has_value();
   Problem plain = plain_;
   Problem batch = quantized(0);
   if (plain_.batch_invariant) {
@@ -94,8 +96,18 @@ plan::Plan Linear::best_plan() const {
   return plan::best_plan(quantizes() ? quantized(0) : plain_, target_);
 }
 
+std::vector<plan::Plan> Linear::plain_plans() const {
+  if (type_ && !has_choice()) return {};
+  return plan::all_plans(plan::Request::of(plain_, target_));
+}
+
 std::vector<plan::Plan> Linear::all_plans() const {
-  return plan::all_plans(plan::Request::of(quantizes() ? quantized(0) : plain_, target_));
+  std::vector<plan::Plan> plans = plain_plans();
+  if (type_) {
+    std::ranges::copy(plan::all_plans(plan::Request::of(quantized(0), target_)),
+                      std::back_inserter(plans));
+  }
+  return plans;
 }
 
 void Linear::run_batch(Problem batch, const plan::Plan& plan) const {
@@ -125,7 +137,7 @@ void Linear::run(std::span<std::byte> workspace, std::int64_t forced) const {
                     {{{"x"}, plain_.a.codes}, {{"bias"}, plain_.bias}, {{"out"}, plain_.out}});
     check_apart(as_named(workspace.first(scratch_.bytes())), "weight", plain_.b);
   }
-  if (!quantizes()) {
+  if (forced >= 0 ? forced < std::ssize(plain_plans()) : !quantizes()) {
     run_plan(plain_, plan_for(plain_), context_);
     return;
   }

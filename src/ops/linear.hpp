@@ -38,7 +38,11 @@ class Linear {
  private:
   /// The problem of a batch of rows, once they are quantised into the workspace.
   Problem quantized(std::int64_t first_row, std::span<std::byte> workspace = {}) const;
+  /// Whether the cost model decides between quantising the inputs and leaving them as they are.
+  bool has_choice() const;
   bool quantizes() const;
+  /// Those of `all_plans` that leave the inputs as they are. They come first.
+  std::vector<plan::Plan> plain_plans() const;
   void run_batch(Problem batch, const plan::Plan& plan) const;
 
   Problem plain_;  ///< With the inputs as they are.
