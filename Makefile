@@ -81,7 +81,8 @@ format: .venv/ready
 sanitize-gpu: setup
 	for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=octavo $(BIN)/python -m pytest -q tests/python/test_kernels.py || exit; \
+	    --kernel-name kns=octavo \
+	    $(BIN)/python -m pytest -q tests/python/test_kernels.py --few-plans || exit; \
 	done
 
 clean:

@@ -13,6 +13,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("octavo")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--few-plans",
+        action="store_true",
+        help="run only each kernel's extreme plans in test_kernels.py, as a sanitiser is slow",
+    )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -123,10 +123,15 @@ class GuardedOutput:
         blank = torch.full((m, n), math.nan, dtype=dtype, device=device)
         self.view = embed(blank, offset=offset, gap=gap, step=step)
 
+    def repair(self):
+        """Fills it all with NaN again, and says whether anything outside the output had changed."""
+        self.view.fill_(math.nan)
+        storage = self.view.new_empty(0).set_(self.view.untyped_storage())
+        was_damaged = not storage.isnan().all()
+        storage.fill_(math.nan)
+        return was_damaged
+
     def assert_surroundings_untouched(self):
-        storage = torch.empty(0, dtype=self.view.dtype, device=self.view.device)
-        storage = storage.set_(self.view.untyped_storage()).clone()
-        storage.as_strided(self.view.shape, self.view.stride(), self.view.storage_offset()).fill_(
-            math.nan
-        )
-        assert storage.isnan().all()
+        result = self.view.clone()
+        assert not self.repair(), "something outside the output was written"
+        self.view.copy_(result)

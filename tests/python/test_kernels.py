@@ -1,138 +1,119 @@
 """Runs every GPU kernel through each of its branches. `make sanitize-gpu` runs this file."""
 
 import itertools
-import re
+import math
 
 import pytest
 import torch
 
 import octavo
+from cases import Case, map_tensors
 from experts import LAYOUTS, Grouped, Layer
-from four_bit import Product
+from formats import FORMATS, KINDS, NAMED, ROWS, Blocks, Data, Row, over
 from octavo._plans import all_plans
-from support import (
-    FLOATS,
-    assert_exact,
-    assert_same_bits,
-    integer_bias,
-    operands,
-    product,
-    with_aligned_scales,
-)
-
-BLOCKS = [(128, 128), (1, 128), (64, 64), (32, 32)]
+from plans import AWKWARD_SHAPES, assert_no_complaints, assert_plans_are_right, extremes, quantizes
+from support import FLOATS, FP8, assert_same_bits, embed, transposed, with_aligned_scales
 
 
-def distinct_plans(a, b, max_sms):
-    """An sm80 kernel has too many plans to sanitise, so it runs its extremes."""
-    plans = all_plans(a, b, max_sms=max_sms)
-    if not plans[0].description.startswith("sm80"):
-        return plans
-    extremes = []
-    for _, same_tile in itertools.groupby(plans, lambda plan: plan.description.split()[2]):
-        each = list(same_tile)
-        deepest = max(reversed(each), key=lambda plan: re.findall(r"stages=(\d)", plan.description))
-        extremes += dict.fromkeys([each[0], deepest, each[-1]])
-    return extremes
-
-
-def assert_every_plan_gives(want, a, b, bias, max_sms):
-    blank = torch.full_like(want, torch.nan)
-    for plan in distinct_plans(a, b, max_sms):
-        for constant in {False, plan.description.startswith("sm90")}:
-            got = plan.run(a, b, blank.cuda(), bias, constant_weights=constant)
-            assert torch.equal(got.cpu(), want), (plan.description, constant)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(
-    ("shape", "block"),
-    [
-        ((17, 328), 128),
-        ((9, 960), 96),
-        ((3, 1368), None),
-        ((5, 301), 128),
-        ((130, 136), (128, 128)),
-    ],
-)
-def test_quantizers(shape, block, dtype):
-    x = torch.randn(shape).to(dtype)
-    got, want = octavo.quantize(x.cuda(), block), octavo.quantize(x, block)
-    assert_same_bits(got, want)
-    assert_same_bits(octavo.dequantize(got, dtype), octavo.dequantize(want, dtype))
-
-
-@pytest.mark.gpu
-def test_any_layout_matmul():
-    a, b = operands(70, 67, 301, "cuda", (48, 100))
-    bias = integer_bias(67, "cuda")
-    assert_exact(octavo.matmul(a, b, bias, max_sms=3), a, b, bias)
+@pytest.fixture
+def select(request):
+    return extremes if request.config.getoption("few_plans") else list
 
 
 @pytest.mark.usefixtures("gpu_backend")
-@pytest.mark.parametrize("block", BLOCKS)
+@over(ROWS, lambda row: row.inputs != torch.float32)
 @pytest.mark.parametrize(
-    ("m", "n", "k", "dtype", "max_sms"),
-    [
-        (5, 72, 3088, torch.bfloat16, 0),  # Every split, laps of the ring, and a short end of K.
-        (70, 131, 256, torch.float32, 0),  # An output that TMA cannot write.
-        (130, 200, 3072, torch.bfloat16, 0),  # Large tiles split K, and TMA brings their scales.
-        (264, 392, 656, torch.float16, 2),  # Many tiles a block, and odd tiles in pairs.
-    ],
+    ("shape", "dtype"),
+    list(zip(AWKWARD_SHAPES, itertools.cycle(reversed(FLOATS)))),
+    ids=lambda each: "-".join(map(str, each)) if isinstance(each, tuple) else str(each)[6:],
 )
-def test_every_plan_is_exact(m, n, k, dtype, max_sms, block):
-    a, b = operands(m, n, k, "cuda", block)
-    bias = integer_bias(n, "cuda")
-    want = product(a, b, bias).to(dtype).cpu()
-    assert_every_plan_gives(want, with_aligned_scales(a), b, bias, max_sms)
+def test_every_plan_is_exact(shape, dtype, row, select):
+    *sizes, max_sms = shape
+    case = Case(row, *sizes, "cuda", bias=dtype, scale_dtype=dtype)
+    if row.inputs == FP8:
+        case.a = with_aligned_scales(case.a)
+    if max_sms and case.b.scales.dim() == 2:  # As `quantize_weight` lays them out.
+        case.b = map_tensors(case.b, transposed, "scales")
+    assert_plans_are_right(case, select(case.plans(max_sms=max_sms)), dtype)
+
+
+@pytest.mark.gpu
+@over([*KINDS, Row(Blocks(FP8, (48, 100)), FP8)])
+def test_the_slow_kernel(row):
+    case = Case(row, 70, 67, 301, "cuda", bias=torch.bfloat16)
+    case.b = map_tensors(case.b, lambda codes: embed(codes, offset=1), "codes")
+    assert_plans_are_right(case, case.plans(max_sms=3))
 
 
 @pytest.mark.usefixtures("gpu_backend")
-def test_a_scale_of_zero():
+def test_a_scale_of_zero(select):
     """On sm80 it makes one tile start again, between two that do not."""
-    a, b = operands(264, 64, 384, "cuda")
-    a.scales[130, 1] = 0
-    assert_every_plan_gives(product(a, b).bfloat16().cpu(), a, b, None, 1)
+    case = Case(NAMED["fp8-128x128-by-fp8"], 264, 64, 384, "cuda")
+    case.a.scales[130, 1] = 0
+    assert_plans_are_right(case, select(case.plans(max_sms=1)))
 
 
 @pytest.mark.parametrize(
     "gpu_backend", [pytest.param("sm80", marks=pytest.mark.gpu)], indirect=True
 )
-@pytest.mark.parametrize("block", [(96, 128), (48, 128), None])
-def test_a_second_launch_takes_the_last_channels(gpu_backend, block):
+@over([*(Row(Blocks(FP8, (rows, 128)), FP8) for rows in (96, 48)), NAMED["qserve-group-by-int8"]])
+def test_a_second_launch_takes_the_last_channels(gpu_backend, row, select):
     """They start inside a block of scales."""
-    if block is None:
-        case = Product(130, 552, 256, "cuda", bias=True)
-        a, b, bias, want = case.a, case.b, case.bias, case.expected(torch.bfloat16)
-    else:
-        a, b = operands(130, 552, 256, "cuda", block)
-        bias = integer_bias(552, "cuda")
-        want = product(a, b, bias).bfloat16()
-    plans = [plan for plan in all_plans(a, b, max_sms=4) if "the last 40" in plan.description]
-    assert plans
-    for plan in plans:
-        got = plan.run(a, b, torch.full_like(want, torch.nan), bias)
-        assert torch.equal(got.cpu(), want.cpu()), plan.description
+    case = Case(row, 130, 552, 256, "cuda", bias=torch.bfloat16)
+    plans = [plan for plan in case.plans(max_sms=4) if "the last 40" in plan.description]
+    assert_plans_are_right(case, select(plans), torch.bfloat16)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    ("n", "k", "batch_invariant"),
-    [
-        (200, 5136, False),  # K is split, and ends short.
-        (200, 5136, True),  # Laps of the ring.
-        (9000, 272, False),  # Fewer stages than a pass.
-    ],
-)
-def test_the_matmul_that_quantizes(n, k, batch_invariant, dtype):
-    x = torch.randn(1, k).to(dtype).cuda()
-    a, b, bias = octavo.quantize(x), operands(1, n, k, "cuda")[1], integer_bias(n, "cuda")
-    assert "tile=8x64" in octavo.explain_matmul(a, b, batch_invariant=batch_invariant)
-    options = {"out_dtype": torch.float32, "batch_invariant": batch_invariant}
-    got = octavo.linear(x, b, bias, **options)
-    assert torch.equal(got.cpu(), octavo.matmul(a, b, bias, **options).cpu())
+@over(FORMATS, lambda format: format.takes_bytes)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_matmul_that_quantizes_a_lone_token(format, dtype, select):
+    """It gives the very bits that the quantiser and some plan of the plain matmul give."""
+    shapes = [
+        (64, 16, 0),  # Most threads have no values.
+        (200, 16528, 0),  # K is split and ends short, and a row's scale takes two rounds of loads.
+        (200, 5136, 2),  # Laps of the ring.
+        (9000, 272, 0),  # Few stages.
+    ]
+    ran = 0
+    for n, k, max_sms in shapes:
+        case = Case(Row(format, format.byte_type), 1, n, k, "cuda", Data.RANDOM, bias=dtype)
+        x = torch.randn(1, k, device="cuda").to(dtype)
+        x[0, -1] = -9
+        offered = all_plans(x, case.b, max_sms=max_sms)
+        if plans := [plan for plan in offered if quantizes(plan.description)]:
+            _assert_quantizes_like_the_quantizer(case, x, select(plans))
+            ran += 1
+    if ran == 0 and not format.fuses:
+        pytest.skip("no kernel of this format quantises")
+    assert ran >= 2, f"only {ran} of {shapes} have a plan that quantises"
+
+
+def _assert_quantizes_like_the_quantizer(case, x, plans):
+    def result(plan, a):
+        out = torch.full((1, case.b.shape[0]), math.nan, device="cuda")
+        return plan.run(a, case.b, out, case.bias)
+
+    case.a = case.quantize(x)
+    judge = case.judge(torch.float32)
+    twins = [] if case.is_exact else [result(plan, case.a) for plan in case.plans()]
+
+    def complaint_of(plan):
+        got = result(plan, x)
+        has_twin = case.is_exact or bool((torch.cat(twins) == got).all(1).any())
+        return judge(got) or (None if has_twin else "no plan of the plain matmul gives these bits")
+
+    assert_no_complaints(plans, complaint_of)
+
+
+@pytest.mark.hopper
+@over(FORMATS, lambda format: format.fuses)
+def test_a_lone_token_is_left_to_the_matmul_to_quantize(format):
+    weight = format.draw(4096, 4096, "cuda", Data.EXACT, torch.float16)
+    if isinstance(weight, octavo.Weight):  # This type may leave its inputs as they are.
+        weight = octavo.QuantizedTensor(weight.codes, weight.scales, weight.block)
+    x = torch.zeros(1, 4096, dtype=torch.bfloat16, device="cuda")
+    assert quantizes(octavo.explain_matmul(x, weight))
 
 
 def _assert_exact_on_the_host(case, dtype, **options):
@@ -140,7 +121,7 @@ def _assert_exact_on_the_host(case, dtype, **options):
 
 
 @pytest.mark.usefixtures("gpu_backend")
-@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("block", [(128, 128), (1, 128), (64, 64), (32, 32)])
 @pytest.mark.parametrize(
     ("counts", "n", "k", "dtype", "max_sms"),
     [
@@ -188,49 +169,23 @@ def test_moe(tokens, hidden):
     layer.assert_close(layer.run(first_expert=1, max_sms=4), first_expert=1)
 
 
-@pytest.mark.usefixtures("gpu_backend")
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("m", "n", "k", "dtype", "per_channel", "max_sms"),
+    ("shape", "block"),
     [
-        (1, 64, 128, torch.float16, False, 0),  # Buffers that end at once.
-        (
-            5,
-            72,
-            2320,
-            torch.bfloat16,
-            False,
-            0,
-        ),  # Every split, laps of the ring, and a short end of K.
-        (70, 131, 256, torch.float32, True, 0),
-        (264, 392, 656, torch.float16, False, 2),  # Many tiles a block, and odd tiles in pairs.
-        (70, 67, 301, torch.float16, True, 3),  # Rows that TMA cannot read.
+        ((17, 328), 128),
+        ((9, 960), 96),
+        ((3, 1368), None),
+        ((5, 301), 128),
+        ((130, 136), (128, 128)),
     ],
 )
-def test_every_w4a8_plan_is_exact(m, n, k, dtype, per_channel, max_sms):
-    case = Product(m, n, k, "cuda", per_channel=per_channel, bias=True)
-    assert_every_plan_gives(case.expected(dtype).cpu(), case.a, case.b, case.bias, max_sms)
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("per_channel", [False, True])
-@pytest.mark.parametrize(
-    ("n", "k", "max_sms"),
-    [
-        (64, 16, 0),  # Most threads have no values.
-        (200, 16528, 0),  # K is split and ends short, and its scale takes two rounds of loads.
-        (200, 5136, 2),  # Laps of the ring, over codes in several stages.
-    ],
-)
-def test_the_w4a8_matmul_that_quantizes(n, k, max_sms, per_channel, dtype):
-    case = Product(1, n, k, "cuda", per_channel=per_channel, bias=True)
-    assert "tile=8x128" in octavo.explain_matmul(case.a, case.b, max_sms=max_sms)
-    x = torch.randn(1, k).to(dtype)
-    x[0, -1] = -9
-    a = octavo.quantize_int8(x.cuda(), sums=True)
-    options = {"out_dtype": torch.float32, "max_sms": max_sms}
-    got = octavo.linear(x.cuda(), case.b, case.bias, **options)
-    assert torch.equal(got.cpu(), octavo.matmul(a, case.b, case.bias, **options).cpu())
+def test_quantizers(shape, block, dtype):
+    x = torch.randn(shape).to(dtype)
+    got, want = octavo.quantize(x.cuda(), block), octavo.quantize(x, block)
+    assert_same_bits(got, want)
+    assert_same_bits(octavo.dequantize(got, dtype), octavo.dequantize(want, dtype))
 
 
 @pytest.mark.gpu

@@ -1,102 +1,67 @@
+"""What the dense matmul promises, for every row of the table of formats on every back end."""
+
+import copy
+import itertools
+import math
+
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import octavo
-from octavo import QuantizedTensor
-from support import (
-    FLOATS,
-    FP8,
-    GuardedOutput,
-    assert_exact,
-    assert_same_bits,
-    embed,
-    error_bound,
-    integer_bias,
-    integers,
-    magnitudes,
-    normals,
-    operands,
-    product,
-    rows_of,
-    transposed,
-)
+from cases import Case, map_tensors
+from formats import KINDS, ROWS, Data, over
+from plans import blocks
+from support import FLOATS, FP8, GuardedOutput, assert_same_bits, embed, transposed
 
 
-def ones(rows, cols, scales, block, device):
-    codes = torch.ones(rows, cols, device=device).to(FP8)
-    return QuantizedTensor(codes, torch.tensor(scales, dtype=torch.float32, device=device), block)
+@over(ROWS)
+def test_small_integers_are_exact_with_a_short_last_block(backend_device, row):
+    for m, n, k in [(3, 200, 656), (130, 41, 304), (17, 136, 301)]:
+        case = Case(row, m, n, k, backend_device)
+        case.check(case.run(), case.explain())
 
 
-@pytest.mark.parametrize(
-    ("k", "block", "a_scales", "b_scales", "want"),
-    [
-        (128, (128, 64), [1, 3], [1, 1], 256),
-        (64, (128, 32), [1, 8], [1, 1], 288),
-        (128, (128, 128), [1], [0.75], 96),
-    ],
-)
-def test_each_block_gets_its_own_scale_as_given(backend_device, k, block, a_scales, b_scales, want):
-    a = ones(1, k, [a_scales], block[1], backend_device)
-    b = ones(1, k, [b_scales], block, backend_device)
-    assert octavo.matmul(a, b).item() == want
+@over(KINDS)
+def test_any_shape(backend_device, row):
+    for n, k in [(1, 128), (0, 128), (200, 0), (7, 1), (40, 144)]:
+        case = Case(row, 129, n, k, backend_device, bias=torch.bfloat16)
+        for m in (0, 1, 2, 5, 65, 129):
+            part = case.with_inputs(lambda x, m=m: x[:m])
+            part.check(part.run(torch.bfloat16), f"{m} x {n} x {k}")
 
 
-def test_block_rows_apply_to_the_weights_alone(backend_device):
-    a = ones(256, 128, [[2]] * 128 + [[4]] * 128, 128, backend_device)
-    b = ones(128, 128, [[1], [2]], (64, 128), backend_device)
-    out = octavo.matmul(a, b)
-    assert out[[0, 0, 128, 128], [0, 64, 0, 64]].tolist() == [256, 512, 512, 1024]
+@over(ROWS)
+def test_error_bounds(backend_device, row):
+    heights = (2, 140) if backend_device == "cuda" else (2, 18)
+    for m, data in itertools.product(heights, (Data.RANDOM, Data.POSITIVE)):
+        case = Case(row, m, 72, 4096, backend_device, data)
+        got, want = case.run(), case.expected()
+        case.check(got, f"{data}: {case.explain()}")
+        if data is Data.RANDOM:
+            worst = ((got - want).norm(dim=1) / want.norm(dim=1)).max().item()
+            assert worst <= (1e-3 if row.is_quantized else 4e-3), case.explain()
 
 
-@pytest.mark.parametrize("m", [0, 1, 2, 3, 5, 65, 129])
-@pytest.mark.parametrize(("n", "k"), [(1, 128), (0, 128), (200, 0), (200, 300), (136, 656), (7, 1)])
-def test_any_shape(backend_device, m, n, k):
-    a, b = operands(m, n, k, backend_device)
-    bias = integer_bias(n, backend_device)
-    assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
-    assert_exact(octavo.matmul(a, b, bias), a, b, bias)
+@over(ROWS, lambda row: row.is_tuned)
+def test_a_tuned_kernel_runs(gpu_backend, row):
+    """Every GPU runs the sm80 kernels, so sm90 may leave a rare pair of types to them."""
+    allowed = (gpu_backend,) if row.is_quantized else (gpu_backend, "sm80")
+    for m in (1, 3, 300):
+        plan = Case(row, m, 200, 656, "cuda").explain()
+        assert plan.startswith(allowed), plan
+        assert row.operands in plan
 
 
-TENSOR_CORE_BLOCKS = [(1, 128), (32, 32), (64, 64), (128, 32), (128, 256), (1, 656), (200, 656)]
-
-
-@pytest.mark.parametrize("m", [3, 150])
-@pytest.mark.parametrize("block", [*TENSOR_CORE_BLOCKS, (48, 96), (5, 7), (128, 1), (999, 999)])
-def test_any_block(backend_device, block, m):
-    a, b = operands(m, 200, 656, backend_device, block)
-    assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
-
-
-@pytest.mark.parametrize("m", [5, 270])
-@pytest.mark.parametrize("block_rows", [3, 128, 270])
-def test_activation_blocks_may_span_rows(backend_device, block_rows, m):
-    a = integers(m, 256, (block_rows, 128), backend_device)
-    b = integers(40, 256, (128, 128), backend_device)
-    assert_exact(octavo.matmul(a, b), a, b)
-
-
-@pytest.mark.parametrize("block", [(128, 128), *TENSOR_CORE_BLOCKS])
-def test_common_blocks_take_the_tuned_path(gpu_backend, block):
-    assert octavo.explain_matmul(*operands(3, 200, 656, "cuda", block)).startswith(gpu_backend)
-
-
-@pytest.mark.usefixtures("gpu_backend")
-def test_the_plan_says_why_it_is_slow():
-    assert "rows of a are not" in octavo.explain_matmul(*operands(3, 8, 300, "cuda"))
-    assert "multiple of 32" in octavo.explain_matmul(*operands(3, 8, 256, "cuda", (8, 8)))
-
-
-@pytest.mark.parametrize("m", [4, 150])
-@pytest.mark.parametrize("out_dtype", FLOATS)
-@pytest.mark.parametrize("bias_dtype", FLOATS)
-def test_every_output_and_bias_type(backend_device, m, out_dtype, bias_dtype):
-    a, b = operands(m, 264, 256, backend_device)
-    bias = integer_bias(2 * 264, backend_device, bias_dtype)[::2]
-    out = octavo.matmul(a, b, bias, out_dtype=out_dtype)
-    assert out.dtype == out_dtype
-    assert_exact(out, a, b, bias)
+@over(KINDS)
+def test_every_type_of_output_bias_and_scale(backend_device, row):
+    for turn, (out, bias) in enumerate(itertools.product(FLOATS, FLOATS)):
+        m, scale = (4, 130)[turn % 2], FLOATS[(turn + turn // 3) % 3]
+        case = Case(row, m, 72, 144, backend_device, bias=bias, scale_dtype=scale)
+        case.bias = case.bias.repeat_interleave(2)[::2]
+        got = case.run(out)
+        assert got.dtype == out
+        case.check(got, f"{out=} {bias=} {scale=}")
 
 
 layouts = st.fixed_dictionaries(
@@ -108,165 +73,166 @@ layouts = st.fixed_dictionaries(
 )
 
 
+def _viewed(operand, view, only=None):
+    return map_tensors(operand, lambda x: view(x.reshape(len(x), -1)).view_as(x), only)
+
+
+@over(KINDS)
+@settings(max_examples=10)
 @given(
     m=st.integers(1, 140),
     n=st.integers(1, 140),
-    k=st.integers(1, 30).map(lambda sixteens: 16 * sixteens),
-    views=st.tuples(layouts, layouts, layouts, layouts),
+    k=st.integers(1, 30).map(lambda sixteens: 16 * sixteens) | st.integers(1, 300),
+    views=st.tuples(layouts, layouts, layouts),
     dtype=st.sampled_from(FLOATS),
+    max_sms=st.sampled_from([None, 1, 5]),
 )
-def test_any_strides_and_offsets(backend_device, m, n, k, views, dtype):
-    a, b = operands(m, n, k, backend_device)
-    a_view = QuantizedTensor(embed(a.codes, **views[0]), embed(a.scales, **views[2]), a.block)
-    b_view = QuantizedTensor(embed(b.codes, **views[1]), embed(b.scales, **views[2]), b.block)
-    out = GuardedOutput(m, n, dtype, backend_device, **views[3])
-    assert octavo.matmul(a_view, b_view, out=out.view) is out.view
-    assert_exact(out.view, a, b)
+def test_any_strides_and_offsets(backend_device, row, m, n, k, views, dtype, max_sms):
+    case = Case(row, m, n, k, backend_device)
+    case.a = _viewed(case.a, lambda x: embed(x, **views[0]))
+    case.b = _viewed(case.b, lambda x: embed(x, **views[1]))
+    out = GuardedOutput(m, n, dtype, backend_device, **views[2])
+    assert case.run(out=out.view, max_sms=max_sms) is out.view
+    case.check(out.view)
     out.assert_surroundings_untouched()
 
 
-@pytest.mark.parametrize("m", [6, 150])
-@pytest.mark.parametrize("flipped", range(5))
-def test_transposed_operands(backend_device, m, flipped):
-    a, b = operands(m, 264, 384, backend_device)
-    tensors = [a.codes, a.scales, b.codes, b.scales, torch.empty(m, 264, device=backend_device)]
-    tensors[flipped] = transposed(tensors[flipped])
-    a, b = QuantizedTensor(*tensors[:2], a.block), QuantizedTensor(*tensors[2:4], b.block)
-    assert_exact(octavo.matmul(a, b, out=tensors[4]), a, b)
+@over(KINDS)
+def test_every_column_is_written_and_nothing_else(backend_device, row):
+    for n in (32, 96, 41):
+        case = Case(row, 19, n, 256, backend_device)
+        for layout in ({}, {"gap": 8}, {"offset": 3, "gap": 1}, {"step": 2}):
+            out = GuardedOutput(19, n, torch.float16, backend_device, **layout)
+            case.check(case.run(out=out.view), layout)
+            out.assert_surroundings_untouched()
 
 
-def test_broadcast_codes_and_scales(backend_device):
-    a, b = operands(1, 136, 256, backend_device)
-    a = QuantizedTensor(a.codes.expand(9, -1), a.scales.expand(9, -1), a.block)
-    b = QuantizedTensor(b.codes, b.scales[:1, :1].expand(2, 2), b.block)
-    assert_exact(octavo.matmul(a, b), a, b)
+@over(KINDS)
+def test_each_tensor_may_be_transposed_or_misaligned(backend_device, row):
+    views = (transposed, lambda x: embed(x, offset=1), lambda x: embed(x, gap=16))
+    for m in (6, 150) if backend_device == "cuda" else (6,):
+        case = Case(row, m, 136, 272, backend_device)
+        judge = case.judge(torch.float32)
+        assert judge(case.run(out=transposed(torch.empty(m, 136, device=backend_device)))) is None
+        for name, only, view in itertools.product("ab", ("codes", "scales", None), views):
+            changed = copy.copy(case)
+            setattr(changed, name, _viewed(getattr(case, name), view, only))
+            assert judge(changed.run()) is None, (name, only, changed.explain())
 
 
-def test_leading_axes(backend_device):
-    flat, b = operands(12, 40, 256, backend_device)
-    a = QuantizedTensor(flat.codes.view(3, 4, -1), flat.scales.view(3, 4, -1), flat.block)
-    assert_exact(octavo.matmul(a, b), a, b)
-    assert_same_bits(octavo.matmul(rows_of(flat, 5), b), octavo.matmul(flat, b)[5])
+@over(KINDS)
+def test_broadcast_inputs_and_scales(backend_device, row):
+    case = Case(row, 1, 136, 256, backend_device).with_inputs(lambda x: x.expand(9, -1))
+    case.b = map_tensors(case.b, lambda x: x.flatten()[:1].expand_as(x), "scales")
+    case.check(case.run())
 
-    swapped = QuantizedTensor(a.codes.transpose(0, 1), a.scales.transpose(0, 1), a.block)
+
+@over(KINDS)
+def test_leading_axes(backend_device, row):
+    flat = Case(row, 12, 40, 256, backend_device)
+    lone = flat.with_inputs(lambda x: x[5])
+    assert_same_bits(lone.run(), flat.run()[5])
+    batches = flat.with_inputs(lambda x: x.unflatten(0, (3, 4)))
+    batches.check(batches.run())
+
+    swapped = batches.with_inputs(lambda x: x.transpose(0, 1))
     buffer = torch.zeros(4, 5, 40, device=backend_device)
-    assert_exact(octavo.matmul(swapped, b, out=buffer[:, :3]), swapped, b)
+    swapped.check(swapped.run(out=buffer[:, :3]))
     assert not buffer[:, 3:].any()
 
 
-def test_out_may_share_a_buffer_with_an_input(backend_device):
-    a, b = operands(9, 64, 128, backend_device)
-    buffer = torch.zeros(9, 256, dtype=torch.uint8, device=backend_device)
-    a = QuantizedTensor(buffer[:, :128].view(FP8).copy_(a.codes), a.scales, a.block)
-    assert_exact(octavo.matmul(a, b, out=buffer[:, 128:].view(torch.bfloat16)), a, b)
+@over(KINDS)
+def test_out_may_share_a_buffer_with_an_input(backend_device, row):
+    case = Case(row, 9, 64, 128, backend_device)
+    buffer = torch.zeros(9, 256, dtype=row.inputs, device=backend_device)
+    case.a = map_tensors(case.a, buffer[:, :128].copy_, "codes")
+    case.check(case.run(out=buffer[:, 128:].view(torch.bfloat16)[:, :64]))
 
 
-def test_shards_that_share_a_scale_add_up(backend_device):
-    a, b = operands(5, 136, 128, backend_device)
-
-    def shard(x, columns):
-        return QuantizedTensor(x.codes[:, columns], x.scales, x.block)
-
-    halves = [
-        octavo.matmul(shard(a, columns), shard(b, columns), out_dtype=torch.float32)
-        for columns in (slice(0, 64), slice(64, 128))
-    ]
-    assert_exact(halves[0] + halves[1], a, b)
+@over(ROWS, lambda row: row.inputs != torch.float32)
+def test_scales_of_any_size_and_sign(backend_device, row):
+    """A code times such a scale lies far outside the range of fp16."""
+    for factors in ([2.0**40], [2.0**-40], [2.0**20, 1], [1, 2.0**-20], [-1, 0, 1]):
+        case = Case(row, 4, 136, 528, backend_device, Data.RANDOM)
+        case.rescale(factors)
+        case.check(case.run(), f"{factors}: {case.explain()}")
 
 
-@pytest.mark.parametrize("m", [2, 140])
-@pytest.mark.parametrize("positive", [False, True])
-def test_error_bounds(backend_device, m, positive):
-    a, b = operands(m, 200, 4096, backend_device, make=normals)
-    if positive:
-        a, b = magnitudes(a), magnitudes(b)
-    want = product(a, b)
-    error = octavo.matmul(a, b, out_dtype=torch.float32) - want
-    assert (error.abs() <= error_bound(a, b)).all()
-    if not positive:
-        assert (error.norm(dim=1) <= 1e-3 * want.norm(dim=1)).all()
+@over(KINDS, lambda row: not row.is_quantized)
+def test_inputs_of_any_size(backend_device, row):
+    """Those in fp16 reach its largest values and its subnormal ones."""
+    factors = [2.0**13, 2.0**-22] if row.inputs == torch.float16 else [2.0**60, 2.0**-60]
+    case = Case(row, 2, 72, 272, backend_device, Data.RANDOM)
+    case.a = (case.a * torch.tensor(factors, device=backend_device)[:, None]).to(row.inputs)
+    case.check(case.run(), case.explain())
 
 
-@pytest.mark.parametrize("m", [5, 150])
-def test_nan_spreads_only_along_its_row_or_column(backend_device, m):
-    a, b = operands(m, 200, 384, backend_device)
-    a.scales[1, 2] = torch.nan
-    b.codes.view(torch.uint8)[7, 5] = 0x7F
-    want = torch.zeros(m, 200, dtype=torch.bool, device=backend_device)
-    want[1] = want[:, 7] = True
-    assert torch.equal(octavo.matmul(a, b).isnan(), want)
+@over(KINDS)
+def test_nan_stays_in_its_row_or_channel(backend_device, row):
+    for m in (5, 70):
+        case = Case(row, m, 136, 272, backend_device)
+        (case.a.scales if row.is_quantized else case.a)[1, 0] = math.nan
+        if len(case.b.scales) > 1:
+            case.b.scales[1] = math.nan
+        got = case.run()
+        case.check(got, case.explain())
+        assert got[1].isnan().all()
+        assert got[0, 0].isfinite()
 
 
-@pytest.mark.parametrize("m", [1, 256])
-@pytest.mark.parametrize("place", range(4))
-def test_every_code_multiplies_as_its_value(backend_device, m, place):
+@over(KINDS, lambda row: row.format.byte_type == FP8)
+def test_a_nan_code_stays_in_its_channel(backend_device, row):
+    for m in (5, 70):
+        case = Case(row, m, 136, 272, backend_device)
+        case.b.codes.view(torch.uint8)[7, 5] = 0x7F
+        got = case.run()
+        case.check(got, case.explain())
+        assert got.isnan().sum() == m
+
+
+@over(KINDS, lambda row: not row.format.is_packed)
+def test_every_code_multiplies_as_its_value(backend_device, row):
     """Back ends widen codes by moving their bits, differently for each place in a word."""
-    codes = torch.zeros(256, 32, dtype=torch.uint8, device=backend_device)
-    codes[:, place] = torch.arange(256)
-    every = QuantizedTensor(codes.view(FP8), torch.ones(256, 1, device=backend_device), 32)
-    want = every.codes[:, place].float().expand(m, -1)
-    unit = ones(m, 32, [[1]] * m, 32, backend_device)
-    as_weights = octavo.matmul(unit, every, out_dtype=torch.float32)
-    as_tokens = octavo.matmul(every, unit, out_dtype=torch.float32).T
-    for got in (as_weights, as_tokens):
-        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    for m in (1, 70):
+        for place in range(4):
+            case = Case(row, m, 256, 32, backend_device)
+            case.b.codes.view(torch.uint8).zero_()[:, place] = torch.arange(256)
+            case.check(case.run(), f"{place=}: {case.explain()}")
 
 
-@pytest.mark.parametrize("exponents", [(-63, -63), (58, 58), (120, -120), (-120, 120)])
-def test_scales_at_the_ends_of_their_range(backend_device, exponents):
-    a, b = (ones(3, 256, [[2.0**each] * 2] * 3, 128, backend_device) for each in exponents)
-    assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
+@over(ROWS)
+def test_batch_invariant_rows_do_not_depend_on_their_batch(backend_device, row):
+    tall, n, k = (4096, 256, 4096) if backend_device == "cuda" else (70, 40, 1040)
+    case = Case(row, tall, n, k, backend_device, Data.RANDOM, bias=torch.float32)
+    want = case.run(batch_invariant=True)[-1]
+    for m in (1, 31, 32, 33, tall // 32 + 1):
+        part = case.with_inputs(lambda x, m=m: x[-m:])
+        assert torch.equal(part.run(batch_invariant=True)[-1], want), m
 
 
-def test_the_least_sums_that_every_back_end_keeps_precise(backend_device):
-    a, b = (ones(1, 32, [[scale]], 32, backend_device) for scale in (1.3 * 2**-60, 2**-55))
-    assert octavo.matmul(a, b, out_dtype=torch.float32).item() == pytest.approx(
-        1.3 * 2**-110, rel=1e-6, abs=0
-    )
+@over(KINDS)
+def test_batch_invariant_rows_do_not_depend_on_their_layout(backend_device, row):
+    case = Case(row, 3, 64, 1040, backend_device, Data.RANDOM)
+    want = case.run(batch_invariant=True)[0]
+    for view in (lambda x: x[:1], lambda x: x[:1].expand(3, -1), lambda x: embed(x, offset=1)):
+        assert_same_bits(case.with_inputs(view).run(batch_invariant=True)[0], want)
 
 
-def test_batch_invariant_rows_do_not_depend_on_their_batch(backend_device):
-    a, b = operands(4096, 256, 4096, backend_device, make=normals)
-    options = {"bias": torch.randn(256, device=backend_device), "out_dtype": torch.float32}
-    results = [
-        octavo.matmul(rows_of(a, slice(-m, None)), b, batch_invariant=True, **options)[-1]
-        for m in (1, 31, 32, 33, 129, 4096)
-    ]
-    for result in results[1:]:
-        assert_same_bits(result, results[0])
+@over(KINDS)
+def test_results_repeat(backend_device, row):
+    for m, k in [(3, 4096), (100, 4096 if backend_device == "cuda" else 272)]:
+        case = Case(row, m, 128, k, backend_device, Data.RANDOM)
+        first = case.run()
+        for _ in range(3):
+            assert_same_bits(case.run(), first)
 
 
-def test_batch_invariant_rows_do_not_depend_on_their_layout(backend_device):
-    a, b = operands(3, 64, 1040, backend_device, make=normals)
-    scales = a.scales[:1]
-    batches = [
-        rows_of(a, slice(1)),
-        QuantizedTensor(a.codes[:1].expand(3, -1), scales.expand(3, -1), a.block),
-        QuantizedTensor(embed(a.codes, offset=1), a.scales, a.block),
-        QuantizedTensor(a.codes, a.scales[:2], (2, 128)),
-        QuantizedTensor(a.codes, scales, (3, 128)),
-    ]
-    first, *others = (
-        octavo.matmul(batch, b, batch_invariant=True, out_dtype=torch.float32)[0]
-        for batch in batches
-    )
-    for other in others:
-        assert_same_bits(other, first)
-
-
-@pytest.mark.parametrize("m", [3, 100])
-def test_results_repeat(backend_device, m):
-    a, b = operands(m, 128, 4096, backend_device, make=normals)
-    first = octavo.matmul(a, b, out_dtype=torch.float32)
-    for _ in range(5):
-        assert_same_bits(octavo.matmul(a, b, out_dtype=torch.float32), first)
-
-
-@pytest.mark.parametrize("max_sms", [1, 2, 7, 1000])
-@pytest.mark.parametrize("m", [2, 300])
-def test_a_cap_on_sms(backend_device, m, max_sms):
-    a, b = operands(m, 700, 384, backend_device)
-    assert_exact(octavo.matmul(a, b, max_sms=max_sms), a, b)
-    if backend_device == "cuda":
-        plan = octavo.explain_matmul(a, b, max_sms=max_sms)
-        assert int(plan.split("blocks=")[1].split()[0]) <= max_sms
+@pytest.mark.usefixtures("gpu_backend")
+@over(KINDS)
+def test_a_cap_on_sms(row):
+    for m in (2, 300):
+        case = Case(row, m, 700, 384, "cuda")
+        for max_sms in (1, 2, 7, 1000):
+            plan = case.explain(max_sms=max_sms)
+            case.check(case.run(max_sms=max_sms), plan)
+            assert blocks(plan) <= max_sms, plan
