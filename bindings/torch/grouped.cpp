@@ -5,17 +5,17 @@
 #include <optional>
 #include <string>
 
-#include "octavo/moe.hpp"
-#include "tensor.hpp"
+#include "ops/moe.hpp"
+#include "weight.hpp"
 
 namespace octavo::binding {
 namespace {
 
 using std::int64_t;
-using OptionalTensor = std::optional<Tensor>;
+using OutDtype = std::optional<ScalarType>;
 
 /// Python has seen to it that the tensors given describe exactly one layout.
-Groups groups_of(Call& call, const Tensor& a, const Experts& b, const OptionalTensor& counts,
+Groups groups_of(Call& call, const Tensor& a, int64_t experts, const OptionalTensor& counts,
                  const OptionalTensor& starts, const OptionalTensor& offsets,
                  const OptionalTensor& row_ids) {
   const auto view = [&](const Name& name, const OptionalTensor& tensor) -> ConstMatrix {
@@ -24,8 +24,8 @@ Groups groups_of(Call& call, const Tensor& a, const Experts& b, const OptionalTe
     return call.indices(name, *tensor);
   };
   if (counts && !starts) {
-    if (a.dim() != 3 || a.size(0) != b.count) {
-      ops::refuse({"a"}, "expected shape [", b.count, ", capacity, K] with counts alone, got ",
+    if (a.dim() != 3 || a.size(0) != experts) {
+      ops::refuse({"a"}, "expected shape [", experts, ", capacity, K] with counts alone, got ",
                   to_text(a.sizes()), "; for ragged rows give starts too, or offsets");
     }
     return Groups::masked(view({"counts"}, counts));
@@ -36,93 +36,120 @@ Groups groups_of(Call& call, const Tensor& a, const Experts& b, const OptionalTe
   return Groups::ragged(view({"starts"}, starts), view({"counts"}, counts));
 }
 
+/// All of a grouped matmul's arguments but `a`, which may or may not be quantised.
 struct Product {
   Call& call;
-  ConstQuantized a;
-  Experts b;
+  Weight b;
   Groups groups;
   GroupedOptions options;
   Shape shape;
+  ScalarType usual_type;
 
-  void operator()(const Matrix& out) const {
-    const auto workspace =
-        call.workspace(grouped_matmul_workspace_bytes(a, b, options, call.context()));
-    grouped_matmul(a, b, groups, out, workspace, options, call.context());
+  auto computing(const auto& a) const {
+    return [&](const Matrix& out) {
+      const auto workspace =
+          call.workspace(grouped_matmul_workspace_bytes(a, b, options, call.context()));
+      grouped_matmul(a, b, groups, out, workspace, options, call.context());
+    };
   }
 };
 
-Tensor return_product(const Product& product, std::optional<ScalarType> type) {
-  return product.call.fill_new(product.shape, type.value_or(ScalarType::BFloat16), product);
-}
+/// The ways to finish an operator. `result` is the tensor to fill, or the type of a new one.
+struct Run {
+  static Tensor finish(const auto& a, const Product& product, OutDtype result) {
+    return product.call.fill_new(product.shape, result.value_or(product.usual_type),
+                                 product.computing(a));
+  }
 
-void fill_product(const Product& product, const Tensor& out) {
-  product.call.update({"out"}, out, product.shape, product);
-}
+  static void finish(const auto& a, const Product& product, const Tensor& result) {
+    product.call.update({"out"}, result, product.shape, product.computing(a));
+  }
+};
 
-std::string explain_product(const Product& product, std::optional<ScalarType> type) {
-  std::string text;
-  product.call.fill_new(product.shape, type.value_or(ScalarType::BFloat16), [&](const Matrix& out) {
-    text = explain_grouped_matmul(product.a, product.b, product.groups, out, product.options,
-                                  product.call.context());
-  });
-  return text;
-}
+struct Explain {
+  static std::string finish(const auto& a, const Product& product, OutDtype result) {
+    std::string text;
+    product.call.fill_new(product.shape, result.value_or(product.usual_type),
+                          [&](const Matrix& out) {
+                            text = explain_grouped_matmul(a, product.b, product.groups, out,
+                                                          product.options, product.call.context());
+                          });
+    return text;
+  }
+};
 
-/// Reads a grouped matmul's arguments, then leaves the rest to `kFinish`.
-template <auto kFinish, class Result>
-auto grouped_op(const Tensor& a, const Tensor& a_scales, int64_t a_block_rows, int64_t a_block_cols,
-                const Tensor& b, const Tensor& b_scales, int64_t b_block_rows, int64_t b_block_cols,
+/// Without scales, `a` holds unquantised values.
+template <class Finisher, class Result>
+auto grouped_op(const Tensor& a, const OptionalTensor& a_scales, int64_t a_block_rows,
+                int64_t a_block_cols, const Tensor& codes, const Tensor& scales,
+                const OptionalTensor& group_scales, const OptionalTensor& zeros, int64_t format,
+                int64_t rows, int64_t cols, int64_t block_rows, int64_t block_cols,
                 const Result& result, const OptionalTensor& counts, const OptionalTensor& starts,
                 const OptionalTensor& offsets, const OptionalTensor& row_ids, bool batch_invariant,
                 int64_t max_sms) {
-  Call call({"a", "codes"}, a);
-  ConstQuantized activations = call.quantized("a", a, a_scales, {a_block_rows, a_block_cols});
-  const Experts experts = call.experts("b", b, b_scales, {b_block_rows, b_block_cols});
-  const Groups groups = groups_of(call, a, experts, counts, starts, offsets, row_ids);
-  if (batch_invariant) activations.codes = call.on_fast_path({"a", "codes"}, a, activations.codes);
-  return kFinish(Product{call,
-                         activations,
-                         experts,
-                         groups,
-                         {batch_invariant, narrowed(max_sms)},
-                         with_last_axis(a.sizes(), b.size(1))},
-                 result);
+  const Name name{"a", a_scales ? "codes" : ""};
+  Call call(name, a);
+  ConstQuantized inputs = a_scales ? call.quantized("a", a, *a_scales, {a_block_rows, a_block_cols})
+                                   : Quantized{call.checked_floats(name, a), {}, {}};
+  const Weight b = WeightArguments{codes,  scales, group_scales, zeros,
+                                   format, rows,   cols,         {block_rows, block_cols}}
+                       .stack(call, "b");
+  const Product product{
+      .call = call,
+      .b = b,
+      .groups = groups_of(call, a, b.parts().experts, counts, starts, offsets, row_ids),
+      .options = {batch_invariant, narrowed(max_sms)},
+      .shape = with_last_axis(a.sizes(), b.parts().rows),
+      .usual_type = a_scales ? ScalarType::BFloat16 : a.scalar_type()};
+  if (batch_invariant) inputs.codes = call.on_fast_path(name, a, inputs.codes);
+  return a_scales ? Finisher::finish(inputs, product, result)
+                  : Finisher::finish(inputs.codes, product, result);
 }
 
-Tensor moe_op(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate_up,
-              const Tensor& gate_up_scales, int64_t gate_up_rows, int64_t gate_up_cols,
-              const Tensor& down, const Tensor& down_scales, int64_t down_rows, int64_t down_cols,
-              std::optional<double> limit, int64_t first_expert, bool batch_invariant,
-              int64_t max_sms) {
+Tensor moe_op(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& up_codes,
+              const Tensor& up_scales, const OptionalTensor& up_group_scales,
+              const OptionalTensor& up_zeros, int64_t up_format, int64_t up_rows, int64_t up_cols,
+              int64_t up_block_rows, int64_t up_block_cols, const Tensor& down_codes,
+              const Tensor& down_scales, const OptionalTensor& down_group_scales,
+              const OptionalTensor& down_zeros, int64_t down_format, int64_t down_rows,
+              int64_t down_cols, int64_t down_block_rows, int64_t down_block_cols,
+              int64_t input_format, std::optional<double> limit, int64_t first_expert,
+              bool batch_invariant, int64_t max_sms) {
   Call call({"x"}, x);
   const ConstMatrix tokens = call.floats({"x"}, x);
   const Routing routing{call.indices({"expert_ids"}, ids),
                         call.floats({"expert_weights"}, weights)};
   check_sizes({"expert_ids"}, ids, with_last_axis(x.sizes(), routing.ids.cols));
   check_sizes({"expert_weights"}, weights, ids.sizes());
-  const Experts first =
-      call.experts("gate_up", gate_up, gate_up_scales, {gate_up_rows, gate_up_cols});
-  const Experts second = call.experts("down", down, down_scales, {down_rows, down_cols});
-  const MoeOptions options{limit, first_expert, {batch_invariant, narrowed(max_sms)}};
-  const auto workspace =
-      call.workspace(moe_workspace_bytes(tokens, routing, first, second, options, call.context()));
-  return call.fill_new(x.sizes(), x.scalar_type(), [&](const Matrix& out) {
-    moe(tokens, routing, first, second, out, workspace, options, call.context());
-  });
+  const WeightArguments up{up_codes,  up_scales, up_group_scales, up_zeros,
+                           up_format, up_rows,   up_cols,         {up_block_rows, up_block_cols}};
+  const WeightArguments down{
+      down_codes,  down_scales, down_group_scales, down_zeros,
+      down_format, down_rows,   down_cols,         {down_block_rows, down_block_cols}};
+  const Weight first = up.stack(call, "gate_up");
+  const Weight second = down.stack(call, "down");
+  const MoeOptions options{
+      limit, first_expert, {batch_invariant, narrowed(max_sms)}, input_format_of(input_format)};
+  ops::Moe layer(tokens, routing, first, second, options, call.context(),
+                 input_format == kQuantizeInputs ? ops::Unasked::quantize : ops::Unasked::choose);
+  const auto workspace = call.workspace(layer.workspace_bytes());
+  return call.fill_new(x.sizes(), x.scalar_type(),
+                       [&](const Matrix& out) { layer.run(out, workspace); });
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  using OutDtype = std::optional<ScalarType>;
-  library.impl("grouped_matmul", TORCH_BOX(&(grouped_op<return_product, OutDtype>)));
-  library.impl("grouped_matmul_out", TORCH_BOX(&(grouped_op<fill_product, Tensor>)));
-  library.impl("explain_grouped_matmul", TORCH_BOX(&(grouped_op<explain_product, OutDtype>)));
+  library.impl("grouped_matmul", TORCH_BOX(&(grouped_op<Run, OutDtype>)));
+  library.impl("grouped_matmul_out", TORCH_BOX(&(grouped_op<Run, Tensor>)));
+  library.impl("explain_grouped_matmul", TORCH_BOX(&(grouped_op<Explain, OutDtype>)));
   library.impl("moe", TORCH_BOX(&moe_op));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
-  const std::string operands = std::string("(") + quantized_schema("a") + quantized_schema("b");
+  const std::string operands =
+      "(Tensor a, Tensor? a_scales, SymInt a_block_rows, SymInt a_block_cols, " +
+      WeightArguments::schema("b");
   const std::string options = "bool batch_invariant=False, int max_sms=0)";
   const std::string rest =
       "Tensor? counts, Tensor? starts, Tensor? offsets, Tensor? row_ids, " + options;
@@ -131,8 +158,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   library.def(("grouped_matmul_out" + operands + "Tensor(a!) out, " + rest + " -> ()").c_str());
   library.def(("explain_grouped_matmul" + returning + " -> str").c_str());
   library.def(("moe(Tensor x, Tensor expert_ids, Tensor expert_weights, " +
-               quantized_schema("gate_up") + quantized_schema("down") +
-               "float? limit=None, int first_expert=0, " + options + " -> Tensor")
+               WeightArguments::schema("gate_up") + WeightArguments::schema("down") +
+               "int input_format, float? limit=None, int first_expert=0, " + options + " -> Tensor")
                   .c_str());
 }
 

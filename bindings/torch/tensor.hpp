@@ -47,12 +47,6 @@ Shape scales_shape(Sizes codes, const Block& block);
 /// Whether a block would span two matrices of a stack, were the stack read as one tall matrix.
 bool crosses_matrices(Sizes codes, const Block& block);
 
-/// An FP8 tensor's arguments in an operator's schema.
-inline std::string quantized_schema(const std::string& name) {
-  return "Tensor " + name + ", Tensor " + name + "_scales, SymInt " + name +
-         "_block_rows, SymInt " + name + "_block_cols, ";
-}
-
 /// For a cap that PyTorch passes in 64 bits.
 inline int narrowed(std::int64_t value) {
   return static_cast<int>(std::clamp(value, -kMaxExtent, kMaxExtent));

@@ -65,4 +65,14 @@ Weight WeightArguments::matrix(Call& call, std::string_view name) const {
   return weight_in_rows(matrix);
 }
 
+Weight WeightArguments::stack(Call& call, std::string_view name) const {
+  const format::Description& description = description_at(name, format);
+  if (description.is_packed()) {
+    ops::refuse({name}, "expected experts with 8-bit codes, got ", description.name);
+  }
+  const Experts experts = call.experts(name, codes, scales, block, description.stored);
+  return weight_in_rows(experts.first)
+      .stacked(experts.count, experts.code_stride, experts.scale_stride);
+}
+
 }  // namespace octavo::binding

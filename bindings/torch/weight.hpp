@@ -27,6 +27,7 @@ struct WeightArguments {
   static std::string schema(const std::string& name);
 
   Weight matrix(Call& call, std::string_view name) const;
+  Weight stack(Call& call, std::string_view name) const;
 };
 
 /// How Python passes `input_format`: as its own value, or as one of these when it is left out.

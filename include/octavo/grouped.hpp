@@ -1,4 +1,4 @@
-// Grouped FP8 matrix multiplication: each expert multiplies its own rows.
+// Grouped matrix multiplication: each expert multiplies its own rows.
 #pragma once
 
 #include <cstddef>
@@ -8,11 +8,13 @@
 
 #include "octavo/context.hpp"
 #include "octavo/matrix.hpp"
+#include "octavo/weight.hpp"
 
 namespace octavo {
 
-/// One quantised `[N, K]` matrix for each of at most 16,384 experts. Strides count elements from
-/// one expert to the next; left out, they describe matrices that follow each other.
+/// One FP8 `[N, K]` matrix for each of at most 16,384 experts. Strides count elements from one
+/// expert to the next; left out, they describe matrices that follow each other. `Weight::stacked`
+/// describes experts in any format.
 struct Experts {
   ConstQuantized first;
   std::int64_t count = 0;
@@ -50,18 +52,37 @@ struct GroupedOptions {
 };
 
 /// The scratch memory that `grouped_matmul` needs: at most 32 MB.
+std::size_t grouped_matmul_workspace_bytes(const ConstMatrix& a, const Weight& b,
+                                           const GroupedOptions& options = {},
+                                           const Context& context = {});
+std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Weight& b,
+                                           const GroupedOptions& options = {},
+                                           const Context& context = {});
 std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Experts& b,
                                            const GroupedOptions& options = {},
                                            const Context& context = {});
 
 /// `out[rows of e] = a[rows of e] * b[e]^T`, in bf16, fp16 or fp32. Rows of no expert may hold
-/// anything, and their results are not written. The blocks of `a` are one row high and as wide as
-/// those of `b`. The contents and alignment of `workspace` do not matter.
+/// anything, and their results are not written. Unquantised `a` is multiplied as it is. Quantised
+/// `a` needs FP8 experts, and blocks that are one row high and as wide as theirs. The contents and
+/// alignment of `workspace` do not matter.
+void grouped_matmul(const ConstMatrix& a, const Weight& b, const Groups& groups, const Matrix& out,
+                    std::span<std::byte> workspace, const GroupedOptions& options = {},
+                    const Context& context = {});
+void grouped_matmul(const ConstQuantized& a, const Weight& b, const Groups& groups,
+                    const Matrix& out, std::span<std::byte> workspace,
+                    const GroupedOptions& options = {}, const Context& context = {});
 void grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& groups,
                     const Matrix& out, std::span<std::byte> workspace,
                     const GroupedOptions& options = {}, const Context& context = {});
 
 /// Says how `grouped_matmul` would run with these arguments. The text is for people and may change.
+std::string explain_grouped_matmul(const ConstMatrix& a, const Weight& b, const Groups& groups,
+                                   const Matrix& out, const GroupedOptions& options = {},
+                                   const Context& context = {});
+std::string explain_grouped_matmul(const ConstQuantized& a, const Weight& b, const Groups& groups,
+                                   const Matrix& out, const GroupedOptions& options = {},
+                                   const Context& context = {});
 std::string explain_grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& groups,
                                    const Matrix& out, const GroupedOptions& options = {},
                                    const Context& context = {});

@@ -86,14 +86,15 @@ def _fake_rms_norm(
     return _fake_quantize(x, 1, *layout)
 
 
-def _fake_grouped(a: Tensor, scales: Tensor, _rows: int, _cols: int, *rest: Any) -> Tensor | None:
-    names = "a.codes a.scales b.codes b.scales _ _ out counts starts offsets row_ids"
+def _fake_grouped(a: Tensor, scales: Tensor | None, *rest: Any) -> Tensor | None:
+    inputs, usual = ("a", a.dtype) if scales is None else ("a.codes", torch.bfloat16)
+    names = f"{inputs} a.scales _ _ {_weight_names('b')} out counts starts offsets row_ids"
     _check_devices(names, a, scales, *rest)
-    return _new_product(a, rest[0].shape[-2], rest[4], torch.bfloat16)
+    return _new_product(a, _channels(*rest[2:]), rest[11], usual)
 
 
 def _fake_moe(x: Tensor, *rest: Any) -> Tensor:
-    names = "x expert_ids expert_weights gate_up.codes gate_up.scales _ _ down.codes down.scales"
+    names = f"x expert_ids expert_weights {_weight_names('gate_up')} {_weight_names('down')}"
     _check_devices(names, x, *rest)
     return x.new_empty(x.shape)
 

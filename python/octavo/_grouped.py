@@ -1,18 +1,20 @@
-"""Grouped FP8 matrix multiplication, and the mixture-of-experts layer built on it."""
+"""Grouped matrix multiplication, and the mixture-of-experts layer built on it."""
 
 import torch
 from torch import Tensor
 
 from octavo import _native
-from octavo._arguments import check_tensors, claim
-from octavo._quantize import QuantizedTensor, unpack
+from octavo._arguments import check_tensors, claim, wrong_type
+from octavo._operands import InputFormat, input_format_argument, weight_arguments
+from octavo._quantize import QuantizedTensor
+from octavo._weight import Weight
 
 _Groups = tuple[Tensor | None, ...]
 
 
 def grouped_matmul(
-    a: QuantizedTensor,
-    b: QuantizedTensor,
+    a: QuantizedTensor | Tensor,
+    b: Weight | QuantizedTensor,
     *,
     counts: Tensor | None = None,
     starts: Tensor | None = None,
@@ -29,6 +31,8 @@ def grouped_matmul(
     no expert may hold anything, and their results are not written.
 
     Args:
+        a: FP8 rows for FP8 experts, or a plain tensor for any. That is multiplied as it is, and the
+            result has its type unless `out_dtype` or `out` says otherwise.
         counts, starts: Expert `e` has `counts[e]` rows of `a[M, K]`, from `starts[e]` on.
         counts: Alone, expert `e` has the first `counts[e]` rows of `a[e]` in `[E, capacity, K]`.
         offsets: The `E + 1` rows at which the experts begin and end. A leading 0 may be left out.
@@ -36,7 +40,7 @@ def grouped_matmul(
 
     The other arguments are those of `matmul`.
     """
-    operands = unpack("a", a) + unpack("b", b)
+    operands = grouped_arguments(a, b)
     rest = (*_groups(counts, starts, offsets, row_ids), batch_invariant, max_sms or 0)
     if out is None:
         result: Tensor = _native.grouped_matmul(*operands, out_dtype, *rest)
@@ -47,8 +51,8 @@ def grouped_matmul(
 
 
 def explain_grouped_matmul(
-    a: QuantizedTensor,
-    b: QuantizedTensor,
+    a: QuantizedTensor | Tensor,
+    b: Weight | QuantizedTensor,
     *,
     counts: Tensor | None = None,
     starts: Tensor | None = None,
@@ -62,7 +66,7 @@ def explain_grouped_matmul(
     The text is for people, and may change between releases.
     """
     rest = (*_groups(counts, starts, offsets, row_ids), batch_invariant, max_sms or 0)
-    text: str = _native.explain_grouped_matmul(*unpack("a", a), *unpack("b", b), None, *rest)
+    text: str = _native.explain_grouped_matmul(*grouped_arguments(a, b), None, *rest)
     return text
 
 
@@ -70,13 +74,14 @@ def moe(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    gate_up: QuantizedTensor,
-    down: QuantizedTensor,
+    gate_up: Weight | QuantizedTensor,
+    down: Weight | QuantizedTensor,
     *,
     limit: float | None = None,
     first_expert: int = 0,
     batch_invariant: bool = False,
     max_sms: int | None = None,
+    input_format: InputFormat | None = None,
 ) -> Tensor:
     """A mixture-of-experts layer. The result has the shape and type of `x`.
 
@@ -88,14 +93,29 @@ def moe(
         down: `[E, H, I]`.
         limit: As in `silu_mul_quantize`.
         first_expert: The id of the first local expert.
+        input_format: As in `linear`, for both products. Left out, it follows the class of
+            `gate_up`. INT8 experts always multiply unquantised inputs.
 
     The other arguments are those of `matmul`.
     """
     check_tensors(x=x, expert_ids=expert_ids, expert_weights=expert_weights)
-    experts = unpack("gate_up", gate_up) + unpack("down", down)
+    experts = expert_arguments(gate_up, down, input_format)
     options = (limit, first_expert, batch_invariant, max_sms or 0)
     result: Tensor = _native.moe(x, expert_ids, expert_weights, *experts, *options)
     return result
+
+
+def grouped_arguments(a: object, b: object) -> tuple[object, ...]:
+    if isinstance(a, Tensor):
+        return a, None, 1, 1, *weight_arguments("b", b)
+    if not isinstance(a, QuantizedTensor):
+        raise wrong_type("a", "a QuantizedTensor, as octavo.quantize returns, or a tensor", a)
+    return a.codes, a.scales, *a.block, *weight_arguments("b", b)
+
+
+def expert_arguments(gate_up: object, down: object, input_format: str | None) -> tuple[object, ...]:
+    weights = weight_arguments("gate_up", gate_up) + weight_arguments("down", down)
+    return *weights, input_format_argument(input_format, gate_up)
 
 
 def _groups(

@@ -11,13 +11,20 @@ namespace octavo::cpu {
 
 void run(const DispatchStep& step, const Host& host) {
   step.sort_on_host();
+  const RowKernels& kernels = host.kernels.rows;
   const std::int64_t choices = step.ids.cols;
   for_each_range(host.executor, step.ids.rows * choices, step.x.cols,
                  [&](std::int64_t first, std::int64_t end) {
+                   std::vector<float> values(has_codes(step.out) ? 0 : step.x.cols);
                    for (std::int64_t i = first; i < end; ++i) {
-                     if (step.rows[i] < 0) continue;
-                     quantize_row(slice_rows(step.x, i / choices, 1), step.out, step.rows[i], {},
-                                  host.kernels.rows);
+                     const std::int32_t row = step.rows[i];
+                     if (row < 0) continue;
+                     if (has_codes(step.out)) {
+                       quantize_row(slice_rows(step.x, i / choices, 1), step.out, row, {}, kernels);
+                     } else {
+                       kernels.load(step.x, {i / choices}, values);
+                       kernels.store(step.out.codes, {row}, values);
+                     }
                    }
                  });
 }

@@ -1,43 +1,63 @@
-#include "octavo/grouped.hpp"
+#include "ops/grouped.hpp"
 
 #include <memory>
 
 #include "numeric/view.hpp"
 #include "ops/groups.hpp"
-#include "ops/matmul.hpp"
 #include "ops/target.hpp"
 
 namespace octavo {
-namespace {
 
-/// The result has no groups or output yet.
-Problem check_operands(const ConstQuantized& a, const Experts& b, const GroupedOptions& options) {
-  const Weights weights = ops::check_stack("b", ops::weight_of(b));
-  ops::check_max_sms(options.max_sms);
-  const Tokens tokens = ops::check_tokens(a, weights);
-  ops::check_row_blocks({"a", "block"}, a.block);
-  ops::check_depth("b", weights, a.codes.cols);
-  return {.a = tokens,
-          .b = weights,
+Problem ops::check_experts(std::string_view name, const Weight& experts,
+                           const GroupedOptions& options) {
+  check_max_sms(options.max_sms);
+  return {.a = {},
+          .b = check_stack(name, experts),
           .out = {},
           .bias = {},
           .batch_invariant = options.batch_invariant,
           .max_sms = options.max_sms};
 }
 
+namespace {
+
+Tokens check_inputs(const ConstQuantized& a, const Weights& b) {
+  if (const auto& description = format::description_of(b.format);
+      description.byte_tokens != DType::fp8) {
+    ops::refuse({"a"}, "expected unquantised values for ", description.name, " experts, got codes");
+  }
+  const Tokens tokens = ops::check_tokens(a, b);
+  ops::check_row_blocks({"a", "block"}, a.block);
+  return tokens;
+}
+
+Tokens check_inputs(const ConstMatrix& a, const Weights& b) {
+  ops::check_floats({"a"}, a);
+  return ops::check_tokens(a, b);
+}
+
+/// The result has no groups or output yet.
+Problem check_operands(const auto& a, const Weight& b, const GroupedOptions& options) {
+  Problem problem = ops::check_experts("b", b, options);
+  problem.a = check_inputs(a, problem.b);
+  ops::check_depth("b", problem.b, problem.a.codes.cols);
+  return problem;
+}
+
 void check_apart(const ops::NamedMatrix& written, const Problem& problem) {
-  ops::check_writable(written.name, written.matrix,
-                      {{{"a", "codes"}, problem.a.codes},
-                       {{"a", "scales"}, problem.a.scales},
-                       {ops::values_name(problem.groups), problem.groups.values},
-                       {{"starts"}, problem.groups.starts}});
+  ops::check_writable(
+      written.name, written.matrix,
+      {{{"a", problem.operands().has_quantized_tokens() ? "codes" : ""}, problem.a.codes},
+       {{"a", "scales"}, problem.a.scales},
+       {ops::values_name(problem.groups), problem.groups.values},
+       {{"starts"}, problem.groups.starts}});
   ops::check_apart(written, "b", problem.b);
 }
 
-Problem check_grouped(const ConstQuantized& a, const Experts& b, const Groups& groups,
-                      const Matrix& out, const GroupedOptions& options) {
+Problem check_grouped(const auto& a, const Weight& b, const Groups& groups, const Matrix& out,
+                      const GroupedOptions& options) {
   Problem problem = check_operands(a, b, options);
-  ops::check_groups(groups, b.count, a.codes.rows);
+  ops::check_groups(groups, problem.experts(), problem.m());
   ops::check_floats({"out"}, out);
   ops::check_shape({"out"}, out, problem.m(), problem.n());
   problem.out = out;
@@ -51,23 +71,17 @@ std::size_t workspace_bytes(const plan::Plan& plan) {
   return plan.workspace_bytes() > 0 ? plan.workspace_bytes() + plan::kWorkspaceAlignment : 0;
 }
 
-}  // namespace
-
-std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Experts& b,
-                                           const GroupedOptions& options, const Context& context) {
-  return workspace_bytes(plan::best_plan(check_operands(a, b, options), ops::target_of(context)));
+plan::Plan plan_for(const Problem& problem, const Context& context) {
+  return plan::best_plan(problem, ops::target_of(context));
 }
 
-void grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& groups,
-                    const Matrix& out, std::span<std::byte> workspace,
-                    const GroupedOptions& options, const Context& context) {
-  const Problem problem = check_grouped(a, b, groups, out, options);
-  const plan::Plan plan = plan::best_plan(problem, ops::target_of(context));
-  ops::check_workspace(workspace, workspace_bytes(plan), {{{"out"}, out}});
+void run(const Problem& problem, std::span<std::byte> workspace, const Context& context) {
+  const plan::Plan plan = plan_for(problem, context);
+  ops::check_workspace(workspace, workspace_bytes(plan), {{{"out"}, problem.out}});
   check_apart(ops::as_named(workspace.first(workspace_bytes(plan))), problem);
   // Work on the CPU starts by reading the groups, which checks them.
-  if (context.kind != DeviceKind::cpu || is_empty(out) || b.count == 0) {
-    ops::check_group_values(groups, b.count, a.codes.rows, context);
+  if (context.kind != DeviceKind::cpu || is_empty(problem.out) || problem.experts() == 0) {
+    ops::check_group_values(problem.groups, problem.experts(), problem.m(), context);
   }
   void* aligned = workspace.data();
   std::size_t space = workspace.size();
@@ -75,11 +89,57 @@ void grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& gro
   ops::run_plan(problem, plan, context, static_cast<std::byte*>(aligned));
 }
 
+}  // namespace
+
+std::size_t grouped_matmul_workspace_bytes(const ConstMatrix& a, const Weight& b,
+                                           const GroupedOptions& options, const Context& context) {
+  return workspace_bytes(plan_for(check_operands(a, b, options), context));
+}
+
+std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Weight& b,
+                                           const GroupedOptions& options, const Context& context) {
+  return workspace_bytes(plan_for(check_operands(a, b, options), context));
+}
+
+std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Experts& b,
+                                           const GroupedOptions& options, const Context& context) {
+  return workspace_bytes(plan_for(check_operands(a, ops::weight_of(b), options), context));
+}
+
+void grouped_matmul(const ConstMatrix& a, const Weight& b, const Groups& groups, const Matrix& out,
+                    std::span<std::byte> workspace, const GroupedOptions& options,
+                    const Context& context) {
+  run(check_grouped(a, b, groups, out, options), workspace, context);
+}
+
+void grouped_matmul(const ConstQuantized& a, const Weight& b, const Groups& groups,
+                    const Matrix& out, std::span<std::byte> workspace,
+                    const GroupedOptions& options, const Context& context) {
+  run(check_grouped(a, b, groups, out, options), workspace, context);
+}
+
+void grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& groups,
+                    const Matrix& out, std::span<std::byte> workspace,
+                    const GroupedOptions& options, const Context& context) {
+  run(check_grouped(a, ops::weight_of(b), groups, out, options), workspace, context);
+}
+
+std::string explain_grouped_matmul(const ConstMatrix& a, const Weight& b, const Groups& groups,
+                                   const Matrix& out, const GroupedOptions& options,
+                                   const Context& context) {
+  return describe(plan_for(check_grouped(a, b, groups, out, options), context));
+}
+
+std::string explain_grouped_matmul(const ConstQuantized& a, const Weight& b, const Groups& groups,
+                                   const Matrix& out, const GroupedOptions& options,
+                                   const Context& context) {
+  return describe(plan_for(check_grouped(a, b, groups, out, options), context));
+}
+
 std::string explain_grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& groups,
                                    const Matrix& out, const GroupedOptions& options,
                                    const Context& context) {
-  return describe(
-      plan::best_plan(check_grouped(a, b, groups, out, options), ops::target_of(context)));
+  return describe(plan_for(check_grouped(a, ops::weight_of(b), groups, out, options), context));
 }
 
 }  // namespace octavo

@@ -11,6 +11,10 @@
 
 namespace octavo {
 
+/// The output of a `SiluMulStep` or a `DispatchStep` may have the input's type in place of codes.
+/// It then has no scales, and the values are only rounded.
+OCTAVO_HOST_DEVICE bool has_codes(const Quantized& out) { return out.codes.dtype == DType::fp8; }
+
 /// The values `silu(gate) * up`.
 struct Gating {
   ConstMatrix gate_up;
@@ -52,7 +56,7 @@ struct Int8Step {
   float floor = 0;
 };
 
-/// Gives each choice of a local expert a row, sorted by expert, and quantises its token into it.
+/// Gives each choice of a local expert a row, sorted by expert, and puts its token there.
 struct DispatchStep {
   ConstMatrix x;
   ConstMatrix ids;

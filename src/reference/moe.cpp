@@ -11,8 +11,7 @@ void run(const DispatchStep& step) {
   step.sort_on_host();
   for (std::int64_t i = 0; i < step.ids.rows * choices; ++i) {
     if (step.rows[i] < 0) continue;
-    reference::quantize(slice_rows(step.x, i / choices, 1), slice_rows(step.out, step.rows[i], 1),
-                        {});
+    put_row(slice_rows(step.x, i / choices, 1), step.out, step.rows[i], {});
   }
 }
 

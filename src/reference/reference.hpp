@@ -1,6 +1,8 @@
 // The scalar back end: the definition of each operation, written to be read.
 #pragma once
 
+#include <cstdint>
+
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
 #include "plan/problem.hpp"
@@ -11,6 +13,10 @@ namespace octavo::reference {
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options);
 void dequantize(const ConstQuantized& x, const Matrix& out);
 void matmul(const Problem& problem);
+
+/// Puts a matrix of one row into row `row` of a step's output, with or without quantising it.
+void put_row(const ConstMatrix& x, const Quantized& out, std::int64_t row,
+             const QuantizeOptions& options);
 
 void run(const SiluMulStep& step);
 void run(const RmsNormStep& step);

@@ -32,6 +32,17 @@ class GroupedApi : public Arena {
     return {all, count};
   }
 
+  /// The same in INT8, with a scale for each channel.
+  Weight int8_experts(std::int64_t count, std::int64_t n, std::int64_t k) {
+    Matrix codes = matrix(DType::int8, count * n, k);
+    for (std::int64_t expert = 0; expert < count; ++expert) {
+      std::fill_n(static_cast<std::int8_t*>(codes.data) + expert * n * k, n * k, expert + 1);
+    }
+    codes.rows = n;
+    const Matrix scales = filled(DType::fp32, n, 1, [](int) { return 1; });
+    return Weight::int8({codes, scales, {1, k}}).stacked(count, n * k, 0);
+  }
+
   Matrix indices(std::initializer_list<std::int32_t> values, std::int64_t rows = 1) {
     const Matrix result = matrix(DType::int32, rows, std::ssize(values) / rows);
     std::ranges::copy(values, static_cast<std::int32_t*>(result.data));
@@ -100,6 +111,32 @@ TEST_P(GroupedApi, RunsALayerInTheWorkspaceThatItAsksFor) {
   constexpr float kSecond = 0.5F * 64 * 64 * 128 * 2;
   EXPECT_NEAR(load(out, 0, 0), kFirst + kSecond, 1e-3 * kSecond);
   EXPECT_NEAR(load(out, 1, 127), kSecond, 1e-3 * kSecond);
+}
+
+TEST_P(GroupedApi, MultipliesUnquantisedRowsByAStack) {
+  const Matrix a = filled(DType::bf16, 3, 64, [](int row) { return row + 1; });
+  const Weight b = int8_experts(2, 16, 64);
+  const Matrix out = matrix(DType::fp32, 3, 16);
+  const auto workspace = take(grouped_matmul_workspace_bytes(a, b, {}, context()), 3);
+  grouped_matmul(a, b, Groups::offsets(indices({1, 3})), out, workspace, {}, context());
+  synchronize();
+  EXPECT_EQ(load(out, 0, 0), 1 * 1 * 64);
+  EXPECT_EQ(load(out, 2, 15), 3 * 2 * 64);
+}
+
+TEST_P(GroupedApi, RunsALayerOfStacksOnUnquantisedInputs) {
+  const Matrix x = filled(DType::bf16, 2, 128, [](int) { return 0.25; });
+  const Routing routing{indices({1, 0}, 2), filled(DType::bf16, 2, 1, [](int) { return 0.5; })};
+  const Weight gate_up = int8_experts(2, 256, 128);
+  const Weight down = int8_experts(2, 128, 128);
+  const Matrix out = matrix(DType::bf16, 2, 128);
+  const MoeOptions options{.input_format = InputFormat::none};
+  const auto workspace =
+      take(moe_workspace_bytes(x, routing, gate_up, down, options, context()), 5);
+  moe(x, routing, gate_up, down, out, workspace, options, context());
+  synchronize();
+  EXPECT_EQ(load(out, 0, 0), 0.5F * 64 * 64 * 128 * 2);
+  EXPECT_EQ(load(out, 1, 127), 0.5F * 32 * 32 * 128);
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, GroupedApi, testing::Values(DeviceKind::cpu, DeviceKind::cuda));

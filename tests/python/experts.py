@@ -11,6 +11,15 @@ from octavo import QuantizedTensor
 from support import expected_quantization, integers, product, rows_of, scales_shape, values
 
 LAYOUTS = ["ragged", "offsets", "ends", "masked", "row_ids"]
+# Each is the format and the block of a stack of experts. `None` stands for a whole axis.
+STACKS = {
+    "fp8-128x128": ("fp8", (128, 128)),
+    "fp8-1x32": ("fp8", (1, 32)),
+    "fp8-channel": ("fp8", (1, None)),
+    "int8-channel": ("int8", (1, None)),
+    "int8-tensor": ("int8", (None, None)),
+    "int8-1x128": ("int8", (1, 128)),
+}
 
 
 def stack(experts, n, k, block, device, make=integers):
@@ -90,6 +99,21 @@ class Grouped:
         torch.testing.assert_close(got, self.expected().float().to(got.dtype), rtol=0, atol=0)
 
 
+class Unquantised(Grouped):
+    """A grouped product of plain rows by a `Weight`, both of small integers."""
+
+    def __init__(self, counts, n, k, device, name, layout="ragged", dtype=torch.bfloat16):
+        format, (rows, cols) = STACKS[name]
+        super().__init__(counts, n, k, device, layout, (rows or max(n, 1), cols or max(k, 1)))
+        codes = self.b.codes.float().to(torch.int8) if format == "int8" else self.b.codes
+        self.b = octavo.Weight(format, codes, self.b.scales, self.b.block)
+        self.dtype = dtype
+
+    @property
+    def a(self):
+        return values(self.rows).to(self.dtype).unflatten(0, self.leading)
+
+
 def gated(gate_up, limit=None):
     gate, up = gate_up.double().chunk(2, -1)
     if limit is not None:
@@ -98,16 +122,17 @@ def gated(gate_up, limit=None):
 
 
 class Layer:
-    """The arguments of `octavo.moe`."""
+    """The arguments of `octavo.moe`. With `stack`, a name in `STACKS`, they are `Weight`s."""
 
     def __init__(
         self, tokens, device, *, experts=5, choices=3, hidden=256, width=128, block=(128, 128),
-        dtype=torch.bfloat16,
+        dtype=torch.bfloat16, stack=None,
     ):  # fmt: skip
         def weights(n, k):
-            return octavo.quantize(
-                torch.randn(experts, n, k, device=device) / max(k, 1) ** 0.5, block
-            )
+            plain = torch.randn(experts, n, k, device=device) / max(k, 1) ** 0.5
+            if stack is None:
+                return octavo.quantize(plain, block)
+            return octavo.quantize_weight(plain, STACKS[stack][0], group_size=STACKS[stack][1])
 
         self.gate_up, self.down = weights(2 * width, hidden), weights(hidden, width)
         self.x = torch.randn(tokens, hidden, device=device).to(dtype)
@@ -117,24 +142,32 @@ class Layer:
     def run(self, **options):
         return octavo.moe(self.x, self.ids, self.weights, self.gate_up, self.down, **options)
 
-    def expected(self, limit=None, first_expert=0):
-        def project(x, weights, expert):
-            quantized = expected_quantization(x, (1, weights.block[1]))
-            return (values(quantized) @ values(rows_of(weights, expert)).T).to(self.x.dtype)
+    def expected(self, limit=None, first_expert=0, in_fp8=(True, True)):
+        """`in_fp8` says whether the inputs of each product are quantised."""
+
+        def project(x, weights, expert, quantizes):
+            if quantizes:
+                x = values(expected_quantization(x, (1, weights.block[1])))
+            else:
+                x = x.to(self.x.dtype).double()
+            return (x @ values(rows_of(weights, expert)).T).to(self.x.dtype)
 
         total = torch.zeros_like(self.x, dtype=torch.float64)
         for expert in range(self.down.shape[0]):
             tokens, choices = torch.where(self.ids == first_expert + expert)
             if len(tokens):
-                hidden = gated(project(self.x[tokens], self.gate_up, expert), limit)
-                rows = project(hidden, self.down, expert).double()
+                hidden = gated(project(self.x[tokens], self.gate_up, expert, in_fp8[0]), limit)
+                rows = project(hidden, self.down, expert, in_fp8[1]).double()
                 total.index_add_(0, tokens, rows * self.weights[tokens, choices, None])
         return total
 
     def assert_close(self, got, **options):
-        """Where the first product's last bits differ, a few codes move by a step of 6% or more."""
+        """Where the first product's last bits differ, a few codes move by a step of 6% or more.
+
+        Quantising either product's inputs changes the whole result by about 2% or more.
+        """
         assert (got.shape, got.dtype) == (self.x.shape, self.x.dtype)
         want = self.expected(**options)
-        error = (got - want).norm(dim=-1)
-        assert (error <= 3e-2 * want.norm(dim=-1)).all()
-        assert error.norm() <= 1e-2 * want.norm()
+        error, size = (got - want).norm(dim=-1), want.norm(dim=-1)
+        assert (error <= 3e-2 * size).all(), f"rows are off by {error / size}"
+        assert error.norm() <= 1e-2 * want.norm(), f"off by {error.norm() / want.norm():.2%}"

@@ -57,6 +57,15 @@ GROUPED_FAULTS = {
     r"out: .* overlaps b\.scales": lambda c: {"b": replace(c["b"], scales=c["out"][:2, None, :2])},
     "out: .* overlaps counts": lambda c: {"counts": c["out"].view(torch.int32)[3, :2]},
     "max_sms: expected a positive count": lambda c: {"max_sms": -1},
+    "a: expected bf16, fp16 or fp32, got Float8": lambda c: {"a": c["a"].codes},
+    r"b: expected shape \[N, 64\] to match": lambda c: {"a": torch.zeros_like(c["out"])},
+    "out: .* overlaps a$": lambda c: {"a": c["out"].view(-1)[:256].expand(11, -1)},
+    "a: expected unquantised values for int8 experts": lambda c: {
+        "b": octavo.quantize_weight(c["b"].codes.float(), "int8")
+    },
+    "b: expected experts with 8-bit codes": lambda c: {
+        "b": octavo.quantize_int4(c["b"].codes[0].float())
+    },
 }
 
 
@@ -93,6 +102,12 @@ MOE_FAULTS = {
     "down.codes: expected a tensor on": lambda c: {"down": c["down"].to("meta")},
     "limit: expected a positive value, got 0": lambda c: {"limit": 0.0},
     "first_expert: expected 0 or more, got -1": lambda c: {"first_expert": -1},
+    "input_format: expected 'none' or 'fp8' or 'int8', got 'bf16'": lambda c: {
+        "input_format": "bf16"
+    },
+    r"down: expected 3 axes, got shape \[256, 128\]": lambda c: {
+        "down": octavo.quantize_weight(c["down"].codes[0].float(), "int8")
+    },
 }
 
 
@@ -154,3 +169,5 @@ def test_a_list_is_not_a_tensor():
     case = Grouped([3, 4], 64, 256, "cpu")
     with pytest.raises(TypeError, match="offsets: expected a tensor, got list"):
         octavo.grouped_matmul(case.a, case.b, offsets=[3, 7])
+    with pytest.raises(TypeError, match=r"a: expected a QuantizedTensor, .* or a tensor, got list"):
+        octavo.grouped_matmul([1.0], case.b, **case.groups)

@@ -7,8 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from experts import LAYOUTS, Grouped
-from support import FLOATS, GuardedOutput, assert_same_bits, embed, normals, rows_of, transposed
+from experts import LAYOUTS, STACKS, Grouped, Unquantised
+from support import (
+    FLOATS,
+    GuardedOutput,
+    assert_same_bits,
+    embed,
+    normals,
+    rows_of,
+    transposed,
+    values,
+)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -33,6 +42,44 @@ def test_each_expert_multiplies_its_own_rows_and_no_others(backend_device, count
 def test_any_shape_is_exact(backend_device, counts, n, k, layout, block, dtype, max_sms):
     case = Grouped(counts, n, k, backend_device, layout, block)
     case.assert_exact(case.run(dtype, max_sms=max_sms))
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_unquantised_rows_are_exact(backend_device, stack):
+    for layout, dtype, counts, n, k in [
+        ("ragged", torch.bfloat16, [3, 130, 0, 1], 72, 272),
+        ("masked", torch.float16, [1, 0, 33], 136, 256),
+        ("row_ids", torch.bfloat16, [0, 5, 2], 50, 77),
+        ("offsets", torch.float32, [4, 9], 24, 144),
+        ("ends", torch.bfloat16, [2, 1], 8, 0),
+        ("ends", torch.bfloat16, [], 8, 16),
+    ]:
+        case = Unquantised(counts, n, k, backend_device, stack, layout, dtype)
+        case.assert_exact(case.run(dtype))
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_unquantised_rows_meet_the_error_bound(backend_device, stack, dtype):
+    format, block = STACKS[stack]
+    plain = torch.randn(2, 72, 512, device=backend_device)
+    b = octavo.quantize_weight(plain, format, group_size=block)
+    a = torch.randn(2, 5, 512, device=backend_device).to(dtype)
+    counts = torch.tensor([5, 5], device=backend_device)
+    got = octavo.grouped_matmul(a, b, counts=counts, out_dtype=torch.float32)
+    want = a.double() @ values(b).mT
+    assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).max() <= 4e-3
+    assert_same_bits(octavo.grouped_matmul(a, b, counts=counts), got.to(dtype))
+    assert f"weights={format} inputs={'bf16' if dtype == torch.bfloat16 else 'fp16'}" in (
+        octavo.explain_grouped_matmul(a, b, counts=counts)
+    )
+
+
+@pytest.mark.parametrize("block", [(128, 128), (1, 256)])
+def test_fp8_rows_multiply_a_weight(backend_device, block):
+    case = Grouped([5, 0, 70], 136, 256, backend_device, block=block)
+    case.b = octavo.Weight("fp8", case.b.codes, case.b.scales, block)
+    case.assert_exact(case.run())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -158,8 +205,12 @@ def test_results_repeat(counts):
 
 
 @pytest.mark.gpu
-def test_a_graph_follows_new_counts():
-    case = Grouped([256, 256], 256, 4096, "cuda", "offsets", make=normals)
+@pytest.mark.parametrize("stack", [None, "fp8-128x128", "int8-channel"])
+def test_a_graph_follows_new_counts(stack):
+    if stack is None:
+        case = Grouped([256, 256], 256, 4096, "cuda", "offsets", make=normals)
+    else:
+        case = Unquantised([256, 256], 256, 4096, "cuda", stack, "offsets")
     offsets = case.groups["offsets"].copy_(torch.tensor([1, 129, 257]))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -6,8 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from experts import Layer
+from experts import STACKS, Layer
+from octavo._grouped import expert_arguments, grouped_arguments
 from support import FLOATS, assert_same_bits, embed, rows_of
+
+UNQUANTISED = (False, False)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -15,6 +18,55 @@ from support import FLOATS, assert_same_bits, embed, rows_of
 def test_matches_plain_pytorch(backend_device, dtype, limit):
     layer = Layer(37, backend_device, dtype=dtype)
     layer.assert_close(layer.run(limit=limit), limit=limit)
+
+
+@pytest.mark.parametrize("stack", [None, *STACKS])
+def test_none_multiplies_the_inputs_as_they_are(backend_device, stack):
+    for dtype, hidden, width in [
+        (torch.bfloat16, 256, 128),
+        (torch.float16, 144, 272),
+        (torch.float32, 256, 48),
+        (torch.bfloat16, 67, 35),  # These fit no wide access.
+    ]:
+        layer = Layer(9, backend_device, hidden=hidden, width=width, dtype=dtype, stack=stack)
+        got = layer.run(input_format="none", limit=1.0, first_expert=1)
+        layer.assert_close(got, in_fp8=UNQUANTISED, limit=1.0, first_expert=1)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("input_format", [None, "fp8", "int8"])
+def test_an_8_bit_format_is_a_permission(device, stack, input_format):
+    layer = Layer(9, device, stack=stack)
+    got = layer.run(input_format=input_format)
+    if STACKS[stack][0] != "fp8" or input_format == "int8":
+        assert_same_bits(got, layer.run(input_format="none"))
+    elif device == "cpu":
+        layer.assert_close(got)
+    else:  # A GPU takes the faster type for each product, and FP8 for both is the least accurate.
+        exact = layer.expected(in_fp8=UNQUANTISED)
+        assert (got - exact).norm() <= 1.1 * (layer.expected() - exact).norm()
+
+
+def test_the_two_stacks_may_differ_in_format():
+    layer = Layer(9, "cpu", stack="fp8-channel")
+    layer.down = Layer(9, "cpu", stack="int8-channel").down
+    layer.assert_close(layer.run(), in_fp8=(True, False))
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_batch_invariant_tokens_keep_their_bits(device, stack):
+    layer = Layer(1500 if device == "cuda" else 20, device, stack=stack)
+    want = layer.run(batch_invariant=True)
+    layer.x, layer.ids, layer.weights = layer.x[:1], layer.ids[:1], layer.weights[:1]
+    assert_same_bits(layer.run(batch_invariant=True), want[:1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_models_sizes_with_unquantised_inputs(stack, tokens):
+    layer = Layer(tokens, "cuda", experts=10, choices=8, hidden=2048, width=768, stack=stack)
+    layer.assert_close(layer.run(input_format="none"), in_fp8=UNQUANTISED)
 
 
 @given(
@@ -92,13 +144,15 @@ def test_expert_parallel_shards_add_up_to_the_whole(device):
 
 
 @pytest.mark.parametrize("empty", ["experts", "choices", "hidden", "width"])
-def test_an_empty_layer_gives_zeros(device, empty):
-    layer = Layer(3, device, **{empty: 0})
+@pytest.mark.parametrize("stack", [None, "int8-channel"])
+def test_an_empty_layer_gives_zeros(device, empty, stack):
+    layer = Layer(3, device, stack=stack, **{empty: 0})
     assert_same_bits(layer.run(), torch.zeros_like(layer.x))
 
 
-def test_leading_axes_and_strides(device):
-    layer = Layer(12, device)
+@pytest.mark.parametrize("stack", [None, "int8-channel"])
+def test_leading_axes_and_strides(device, stack):
+    layer = Layer(12, device, stack=stack)
     want = layer.run().view(3, 4, -1)
     layer.x, layer.ids, layer.weights = (
         embed(each, offset=1, gap=1, step=2).unflatten(0, (3, 4))
@@ -109,8 +163,9 @@ def test_leading_axes_and_strides(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [2, 300])
-def test_a_graph_follows_new_routing(tokens):
-    layer = Layer(tokens, "cuda", experts=9, hidden=2048, width=256)
+@pytest.mark.parametrize("stack", [None, "fp8-channel", "int8-channel"])
+def test_a_graph_follows_new_routing(tokens, stack):
+    layer = Layer(tokens, "cuda", experts=9, hidden=2048, width=256, stack=stack)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         first = layer.run()
@@ -124,3 +179,38 @@ def test_a_graph_follows_new_routing(tokens):
         assert_same_bits(
             second, octavo.moe(first, layer.ids, layer.weights, layer.gate_up, layer.down)
         )
+
+
+def test_every_format_compiles_once_with_m_dynamic(device):
+    layers = [Layer(1, device, stack=stack) for stack in STACKS]
+
+    def block(x, ids, weights, offsets):
+        results = []
+        for each in layers:
+            experts = (each.gate_up, each.down)
+            results.append(octavo.moe(x, ids, weights, *experts))
+            results.append(octavo.moe(x, ids, weights, *experts, input_format="none"))
+            results.append(octavo.grouped_matmul(x, each.gate_up, offsets=offsets))
+        return results
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    for turn, m in enumerate([7, 18]):
+        layer = Layer(m, device, dtype=torch.float16)
+        offsets = torch.tensor([1, 1, 2, 4, m], device=device)
+        arguments = (layer.x, layer.ids, layer.weights, offsets)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            results = compiled(*arguments)
+        for got, want in zip(results, block(*arguments), strict=True):
+            assert_same_bits(got, want)
+
+
+def test_opcheck_with_unquantised_inputs(device):
+    layer = Layer(5, device, dtype=torch.float16, stack="int8-channel")
+    experts = expert_arguments(layer.gate_up, layer.down, "none")
+    torch.library.opcheck(torch.ops.octavo.moe, (layer.x, layer.ids, layer.weights, *experts))
+    operands = grouped_arguments(layer.x, layer.gate_up)
+    groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
+    torch.library.opcheck(torch.ops.octavo.grouped_matmul, (*operands, None, *groups))
+    out = torch.zeros_like(layer.x)
+    torch.library.opcheck(torch.ops.octavo.grouped_matmul_out, (*operands, out, *groups))

@@ -11,6 +11,7 @@ import torch
 import octavo
 from experts import Layer
 from octavo._fakes import FAKES
+from octavo._grouped import expert_arguments, grouped_arguments
 from octavo._operands import linear_arguments, matmul_arguments
 from octavo._quantize import unpack
 from support import assert_exact, assert_same_bits, normals, operands
@@ -36,8 +37,8 @@ def test_opcheck(device, name, monkeypatch):
     x = torch.randn(5, 256, device=device)
     out = torch.zeros(5, 136, device=device)
     layer = Layer(5, device)
-    experts = (*unpack("gate_up", layer.gate_up), *unpack("down", layer.down))
-    grouped = (*unpack("a", a), *experts[:4])
+    experts = expert_arguments(layer.gate_up, layer.down, None)
+    grouped = grouped_arguments(a, layer.gate_up)
     groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
     layout = (128, 1e-4, False, True)
     int8 = (1e-4, torch.zeros(5, 1, device=device), torch.float16)

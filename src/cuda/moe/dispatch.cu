@@ -1,4 +1,4 @@
-// Sorts the choices by expert, and quantises each token once into all of its rows.
+// Sorts the choices by expert, and quantises or copies each token into all of its rows.
 //
 // Every block counts all the choices for itself, which costs less than a launch to share the
 // counts. The order of an expert's rows may vary, but no result depends on it.
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, 1) dispatch(const __grid_constant__ 
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
   place_rows(params, first_token, first_token + tokens);
-  params.teams.quantize<kRun>(0, tokens, ScatteredRows<T, kRun>{params, first_token});
+  params.teams.quantize_or_round<T, kRun>(0, tokens, ScatteredRows<T, kRun>{params, first_token});
 }
 
 }  // namespace

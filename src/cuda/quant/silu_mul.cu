@@ -1,4 +1,4 @@
-// SiLU(gate) * up, quantised.
+// SiLU(gate) * up, quantised or only rounded.
 #include <algorithm>
 
 #include "cuda/backend.hpp"
@@ -41,9 +41,9 @@ __global__ void __launch_bounds__(kThreads, kResident)
     silu_mul_quantize(const __grid_constant__ Params params) {
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
-  params.teams.quantize<kRun>(static_cast<int>(blockIdx.x),
-                              static_cast<int>(params.step.source.gate_up.rows),
-                              GatedRows<T, kRun>{params});
+  params.teams.quantize_or_round<T, kRun>(static_cast<int>(blockIdx.x),
+                                          static_cast<int>(params.step.source.gate_up.rows),
+                                          GatedRows<T, kRun>{params});
 }
 
 }  // namespace
@@ -54,8 +54,7 @@ void run(const SiluMulStep& step, const Context& context) {
   const bool wide = has_wide_runs(step.source.gate_up, out, Teams::kWideRun);
   with_runs<Teams::kWideRun>(step.source.gate_up.dtype, wide, [&]<class T, int kRun> {
     // One wave of blocks that loop, so that a row beyond its count costs a step and not a block.
-    const std::int64_t needed = ceil_div(out.scales.rows * out.scales.cols,
-                                         kThreads / Teams::size_for(out, kRun, kThreads));
+    const std::int64_t needed = Teams::largest_crew(out, kRun, kThreads);
     const int blocks = static_cast<int>(
         std::min<std::int64_t>(needed, kResident * target_of(device.index()).sm_count));
     const Params params{.step = step,

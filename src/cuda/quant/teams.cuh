@@ -2,7 +2,7 @@
 //
 // A team of threads takes each 1 x B block: a few lanes, or for a long block the whole thread
 // block. A thread keeps its first run in registers, and in the usual block that is its only one. It
-// computes any others twice.
+// computes any others twice. Values that stay unquantised are shared out in the same way.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +11,7 @@
 
 #include "cuda/quant/block.cuh"
 #include "numeric/integer.hpp"
+#include "plan/steps.hpp"
 
 namespace octavo::gpu {
 
@@ -24,25 +25,52 @@ class Teams {
       : out_(out),
         options_(options),
         cols_(static_cast<int>(out.codes.cols)),
-        block_cols_(static_cast<int>(out.block.cols)),
-        blocks_per_row_(static_cast<int>(out.scales.cols)),
+        block_cols_(block_cols_of(out)),
+        blocks_per_row_(ceil_div(cols_, block_cols_)),
         size_(size_for(out, run, threads)),
         per_member_(threads / size_.value()),
         step_rows_(blocks_per_row_.quotient(crew * per_member_)),
         step_blocks_(blocks_per_row_.remainder(crew * per_member_)) {}
 
-  static int size_for(const Quantized& out, int run, int threads) {
-    constexpr int kMostRunsInAWarp = 2 * 32;
-    const auto runs = static_cast<unsigned>(out.block.cols / run);
-    return runs > kMostRunsInAWarp ? threads : static_cast<int>(std::min(std::bit_ceil(runs), 32U));
+  /// The thread blocks that would give every block of `out` its own team.
+  static std::int64_t largest_crew(const Quantized& out, int run, int threads) {
+    return ceil_div(out.codes.rows * ceil_div(out.codes.cols, block_cols_of(out)),
+                    threads / size_for(out, run, threads));
   }
 
   /// Every thread of crew member `member` calls this. `rows` has these functions:
-  ///   wanted(row)                      whether to quantise the row
+  ///   wanted(row)                      whether to store the row
   ///   load(row, col)                   the run of values that starts there
   ///   for_each_place(row, visit)       calls `visit` with each row of `out` that it goes to
   template <int kRun, class Rows>
   __device__ void quantize(int member, int row_count, const Rows& rows) const {
+    for_each_block<kRun>(member, row_count, rows,
+                         [&](auto... share) { quantize_block<kRun>(rows, share...); });
+  }
+
+  /// The same, for an `out` that may hold values of type `T` in place of codes.
+  template <class T, int kRun, class Rows>
+  __device__ void quantize_or_round(int member, int row_count, const Rows& rows) const {
+    if (has_codes(out_)) return quantize<kRun>(member, row_count, rows);
+    for_each_block<kRun>(member, row_count, rows,
+                         [&](auto... share) { round_block<T, kRun>(rows, share...); });
+  }
+
+ private:
+  static int block_cols_of(const Quantized& out) {
+    constexpr int kWithoutScales = 128;
+    return has_codes(out) ? static_cast<int>(out.block.cols) : kWithoutScales;
+  }
+
+  static int size_for(const Quantized& out, int run, int threads) {
+    constexpr int kMostRunsInAWarp = 2 * 32;
+    const auto runs = static_cast<unsigned>(block_cols_of(out) / run);
+    return runs > kMostRunsInAWarp ? threads : static_cast<int>(std::min(std::bit_ceil(runs), 32U));
+  }
+
+  /// Calls `visit(row, block, offset, width)`, where this thread's runs start at `offset`.
+  template <int kRun, class Rows, class Visit>
+  __device__ void for_each_block(int member, int row_count, const Rows& rows, Visit visit) const {
     const int thread = static_cast<int>(threadIdx.x);
     const int first = member * per_member_ + size_.quotient(thread);
     const int offset = size_.remainder(thread) * kRun;
@@ -53,7 +81,7 @@ class Teams {
       const bool wanted = row < row_count && rows.wanted(static_cast<int>(row));
       if (__any_sync(kAllLanes, wanted)) {
         const int width = wanted ? min(block_cols_, cols_ - block * block_cols_) : 0;
-        quantize_block<kRun>(rows, static_cast<int>(row), block, offset, width);
+        visit(static_cast<int>(row), block, offset, width);
       }
       const bool carries = block >= blocks_per_row_.value() - step_blocks_;
       block += step_blocks_ - (carries ? blocks_per_row_.value() : 0);
@@ -61,7 +89,19 @@ class Teams {
     }
   }
 
- private:
+  template <class T, int kRun, class Rows>
+  __device__ void round_block(const Rows& rows, int row, int block, unsigned offset,
+                              unsigned width) const {
+#pragma unroll 1
+    for (unsigned i = offset; i < width; i += size_.value() * kRun) {
+      const int col = block * block_cols_ + static_cast<int>(i);
+      const auto run = convert_run<T>(rows.load(row, col));
+      rows.for_each_place(row, [&](std::int64_t place) {
+        store_run(run_at<T, kRun>(out_.codes, place, col), run);
+      });
+    }
+  }
+
   template <int kRun, class Rows>
   __device__ void quantize_block(const Rows& rows, int row, int block, unsigned offset,
                                  unsigned width) const {
