@@ -21,6 +21,15 @@ def map_tensors(operand, change, only=None):
     return result
 
 
+def released(weight):
+    """The weight in a type whose layers always quantise their inputs, if it has one."""
+    if not isinstance(weight, octavo.Weight):
+        return weight
+    if weight.codes.dtype == FP8:
+        return octavo.QuantizedTensor(weight.codes, weight.scales, weight.block)
+    return None
+
+
 def _rounded(x):
     return x.float().double()
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import octavo
+from cases import Case, map_tensors
+from formats import KINDS, over
 from support import FP8, integers, operands
 
 MATMUL_FAULTS = {
@@ -106,13 +108,58 @@ def test_quantize_input(device):
         octavo.quantize(torch.tensor(1.0, device=device))
 
 
-def test_linear(device):
-    weight = integers(128, 128, (128, 128), device)
-    x = torch.ones(4, 128, device=device)
-    with pytest.raises(ValueError, match=r"weight: expected shape \[N, 100\]"):
-        octavo.linear(x[:, :100], weight)
-    with pytest.raises(ValueError, match=r"out: .* overlaps x"):
-        octavo.linear(x, weight, out=x)
+LINEAR_FAULTS = {
+    r"weight: expected shape \[N, 100\]": lambda c: {"x": c["x"][:, :100]},
+    r"x: expected bf16, fp16 or fp32, got Double": lambda c: {"x": c["x"].double()},
+    r"bias: expected shape \[128\], got \[127\]": lambda c: {"bias": c["x"][0, 1:]},
+    r"out: expected shape \[4, 128\], got \[3, 128\]": lambda c: {"out": c["out"][1:]},
+    r"out: .* overlaps x": lambda c: {"x": c["out"]},
+    # A GPU reads a copy of these rows.
+    r"out: expected memory .* overlaps x": lambda c: {
+        "x": c["out"].flatten()[1:].as_strided((4, 128), (127, 1))
+    },
+    r"out: .* overlaps weight\.scales": lambda c: {
+        "weight": map_tensors(c["weight"], lambda x: _stored_in(c["out"], x), "scales")
+    },
+    r"weight\.scales: expected a tensor on": lambda c: {
+        "weight": map_tensors(c["weight"], lambda x: x.to("meta"), "scales")
+    },
+    r"max_sms: expected a positive count": lambda c: {"max_sms": -1},
+    r"input_format: expected 'none' or 'fp8' or 'int8', got 'bf16'": lambda c: {
+        "input_format": "bf16"
+    },
+}
+
+
+def _stored_in(buffer, tensor):
+    return buffer.flatten().view(tensor.dtype)[: tensor.numel()].view_as(tensor)
+
+
+@over(KINDS, lambda row: row.inputs == torch.bfloat16)
+@pytest.mark.parametrize("input_format", [None, "none"])
+def test_linear(device, row, input_format):
+    case = Case(row, 4, 128, 128, device)
+    out = torch.full_like(case.a, 7)
+    call = {"x": case.a, "weight": case.b, "out": out, "input_format": input_format}
+    for message, fault in LINEAR_FAULTS.items():
+        with pytest.raises(ValueError, match=message):
+            octavo.linear(**call | fault(call))
+    assert (out == 7).all()
+
+
+def test_int8_inputs_need_sums_that_stay_exact(device):
+    for k, group_size in [(256, 128), (131_072, None)]:
+        x = torch.ones(2, k, device=device)
+        weight = octavo.quantize_weight(x, "int8", group_size=group_size)
+        with pytest.raises(ValueError, match="b: expected one scale along K and K under 131072"):
+            octavo.matmul(octavo.quantize_int8(x), weight)
+        assert "inputs=fp32" in octavo.explain_matmul(x, weight, input_format="int8")
+        torch.testing.assert_close(octavo.linear(x, weight), x @ x.T)
+
+
+def test_quantized_inputs_take_no_input_format():
+    with pytest.raises(ValueError, match="input_format: expected None for quantised inputs"):
+        octavo.explain_matmul(*operands(4, 8, 128, "cpu"), input_format="fp8")
 
 
 def test_an_out_whose_leading_axes_do_not_merge(device):

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from four_bit import plain_weights
+from formats import plain_int4
 from support import FLOATS, assert_same_bits
 
 
 def test_the_bytes_follow_the_formats_formula(device):
-    codes, zero_points, scales, steps = plain = plain_weights(96, 384, device)
+    codes, zero_points, scales, steps = plain = plain_int4(96, 384, device)
     weight = octavo.pack_int4(*plain)
     n, k = torch.arange(96, device=device)[:, None], torch.arange(384, device=device)
     lane = n % 8 * 4 + k % 16 // 4
@@ -28,7 +28,7 @@ def test_the_bytes_follow_the_formats_formula(device):
 
 @given(n=st.integers(0, 70), k=st.integers(0, 300), per_channel=st.booleans())
 def test_unpacking_undoes_packing(device, n, k, per_channel):
-    plain = plain_weights(n, k, device, per_channel=per_channel)
+    plain = plain_int4(n, k, device, per_channel=per_channel)
     weight = octavo.pack_int4(*plain)
     assert weight.shape == (n, k)
     unpacked = octavo.unpack_int4(weight)
@@ -67,7 +67,7 @@ PACKING_FAULTS = {
 
 @pytest.mark.parametrize("complaint", PACKING_FAULTS)
 def test_packing_names_bad_input(complaint):
-    plain = dict(enumerate(plain_weights(40, 200, "cpu")))
+    plain = dict(enumerate(plain_int4(40, 200, "cpu")))
     with pytest.raises(ValueError, match=complaint):
         octavo.pack_int4(*(plain | PACKING_FAULTS[complaint](plain)).values())
 

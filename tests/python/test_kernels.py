@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import octavo
-from cases import Case, map_tensors
+from cases import Case, map_tensors, released
 from experts import LAYOUTS, Grouped, Layer
 from formats import FORMATS, KINDS, NAMED, ROWS, Blocks, Data, Row, over
 from octavo._plans import all_plans
@@ -109,9 +109,7 @@ def _assert_quantizes_like_the_quantizer(case, x, plans):
 @pytest.mark.hopper
 @over(FORMATS, lambda format: format.fuses)
 def test_a_lone_token_is_left_to_the_matmul_to_quantize(format):
-    weight = format.draw(4096, 4096, "cuda", Data.EXACT, torch.float16)
-    if isinstance(weight, octavo.Weight):  # This type may leave its inputs as they are.
-        weight = octavo.QuantizedTensor(weight.codes, weight.scales, weight.block)
+    weight = released(format.draw(4096, 4096, "cuda", Data.EXACT, torch.float16))
     x = torch.zeros(1, 4096, dtype=torch.bfloat16, device="cuda")
     assert quantizes(octavo.explain_matmul(x, weight))
 

@@ -1,51 +1,103 @@
-from functools import partial
+"""How a layer treats its inputs. test_matmul.py covers the products themselves."""
 
 import pytest
 import torch
 
 import octavo
-from four_bit import Product
-from support import FLOATS, assert_same_bits, embed, normals
+from cases import Case, released
+from formats import FORMATS, KINDS, NAMED, ROWS, TYPE_NAMES, Data, over
+from support import FLOATS, FP8, assert_same_bits, embed
+
+over_quantized_kinds = over(KINDS, lambda row: row.is_quantized)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(384,), (0, 384), (5, 384), (2, 70, 384)])
-@pytest.mark.parametrize("block", [(128, 128), (128, 256), (1, 384), (32, 32)])
-def test_is_quantize_then_matmul(backend_device, shape, block, dtype):
-    x = torch.randn(shape, device=backend_device).to(dtype)
-    weight = normals(136, 384, block, backend_device)
-    bias = torch.randn(136, device=backend_device).to(dtype)
-    want = octavo.matmul(octavo.quantize(x, block[1]), weight, bias, out_dtype=dtype)
-    assert_same_bits(octavo.linear(x, weight, bias), want)
+def assert_runs_as_explained(case, x, weight, input_format=None, batch_invariant=False, **options):
+    """A layer has the bits of a product with quantised inputs, or else with plain ones.
+
+    Returns whether they were quantised.
+    """
+    choices = {"input_format": input_format, "batch_invariant": batch_invariant}
+    plan = octavo.explain_matmul(x, weight, **choices)
+    got = octavo.linear(x, weight, case.bias, **choices, **options)
+    assert got.dtype == x.dtype or options
+    options = {"out_dtype": got.dtype, "batch_invariant": batch_invariant}
+    quantized = f"inputs={TYPE_NAMES[case.row.format.byte_type]}" in plan
+    if quantized:
+        want = octavo.matmul(case.quantize(x), weight, case.bias, **options)
+    else:
+        assert f"inputs={TYPE_NAMES[x.dtype]}" in plan
+        want = octavo.linear(x, weight, case.bias, input_format="none", **options)
+    assert_same_bits(got, want)
+    return quantized
+
+
+@over(ROWS, lambda row: row.is_quantized)
+def test_is_quantize_then_matmul(backend_device, row):
+    """A lone token has a plan of its own, which may split K elsewhere unless told not to."""
+    for turn, shape in enumerate([(384,), (0, 384), (5, 384), (2, 35, 384)] * 3):
+        dtype = FLOATS[turn // 4]
+        case = Case(row, 1, 72, 384, backend_device, Data.RANDOM, bias=dtype)
+        x = torch.randn(shape, device=backend_device).to(dtype)
+        options = {"batch_invariant": len(shape) == 1}
+        quantized = assert_runs_as_explained(case, x, case.b, **options)
+        assert quantized or (backend_device == "cuda" and dtype != torch.float32)
+        if released(case.b) is not None:
+            assert assert_runs_as_explained(case, x, released(case.b), **options)
+
+
+@over(FORMATS)
+@pytest.mark.parametrize("input_format", ["none", "fp8", "int8"])
+def test_an_input_format_permits_only_the_weights_own_type(device, format, input_format):
+    case = Case(NAMED[f"{format.name}-by-bf16"], 70, 72, 272, device, Data.RANDOM)
+    may = input_format == TYPE_NAMES[format.byte_type] and (
+        format.byte_type == FP8 or format.scales_once
+    )
+    for weight in filter(None, [case.b, released(case.b)]):
+        quantized = assert_runs_as_explained(case, case.a, weight, input_format)
+        assert quantized <= may if device == "cuda" else quantized == may
+
+
+@over_quantized_kinds
+def test_batch_invariant_layers_choose_alike_for_any_m(device, row):
+    tall, n, k = (4096, 4096, 4096) if device == "cuda" else (70, 40, 272)
+    weight = row.format.draw(n, k, device, Data.RANDOM, torch.float32)
+    x = torch.randn(tall, k, device=device).bfloat16()
+    options = {"batch_invariant": True, "input_format": TYPE_NAMES[row.inputs]}
+    want = octavo.linear(x, weight, **options)[0]
+    for rows in (x[:1], x[:33], x[: tall // 4], embed(x[:3], offset=1)):
+        assert_same_bits(octavo.linear(rows, weight, **options)[0], want)
+
+
+@pytest.mark.gpu
+@over(FORMATS, lambda format: format.takes_halves)
+def test_inputs_that_a_tuned_kernel_cannot_read_are_copied(format):
+    case = Case(NAMED[f"{format.name}-by-bf16"], 5, 72, 301, "cuda")
+    assert not case.with_inputs(lambda x: embed(x, offset=1)).explain().startswith("any_layout")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("fault", [0.0, torch.nan, torch.inf])
-@pytest.mark.parametrize("form", ["fp8", "per_group", "per_channel"])
-def test_a_lone_row_of_any_magnitude(device, form, dtype, fault):
+@over_quantized_kinds
+def test_a_lone_row_of_any_magnitude(device, row, dtype, fault):
     """An H100's matmul quantises it itself."""
-    if form == "fp8":
-        weight, quantize = normals(136, 1024, (64, 128), device), octavo.quantize
-    else:
-        weight = Product(1, 136, 1024, device, per_channel=form == "per_channel").b
-        quantize = partial(octavo.quantize_int8, sums=True)
+    case = Case(row, 1, 136, 1024, device, Data.RANDOM)
     least, most = (-140, 100) if dtype == torch.bfloat16 else (-26, 12)
     for power in torch.linspace(least, most, 8):
         x = (torch.randn(1, 1024) * 2**power).to(dtype).to(device)
         x[0, 128:256] = 0
         x[0, 700] = fault
-        want = octavo.matmul(quantize(x), weight, out_dtype=torch.float32)
-        assert_same_bits(octavo.linear(x, weight, out_dtype=torch.float32), want)
+        options = {"out_dtype": torch.float32, "batch_invariant": True}
+        assert_runs_as_explained(case, x, released(case.b) or case.b, **options)
 
 
-@pytest.mark.parametrize("k", [0, 1, 301])
-def test_ragged_and_strided(backend_device, k):
-    x = embed(torch.randn(7, k, device=backend_device).half(), offset=1, gap=3)
-    weight = normals(9, k, (128, 128), backend_device)
-    bias = torch.randn(9, device=backend_device)
-    out = embed(torch.empty(7, 9, device=backend_device), gap=2)
-    assert octavo.linear(x, weight, bias, out=out) is out
-    assert_same_bits(out, octavo.matmul(octavo.quantize(x), weight, bias, out_dtype=torch.float32))
+@over_quantized_kinds
+def test_ragged_and_strided(backend_device, row):
+    for k in (0, 1, 301):
+        case = Case(row, 1, 9, k, backend_device, Data.RANDOM, bias=torch.float32)
+        x = embed(torch.randn(7, k, device=backend_device).half(), offset=1, gap=3)
+        out = embed(torch.empty(7, 9, device=backend_device), gap=2)
+        assert octavo.linear(x, case.b, out=out) is out
+        assert_runs_as_explained(case, x, released(case.b) or case.b, out=out)
 
 
 def test_tensors_mapped_from_a_file_at_any_byte():
@@ -63,31 +115,35 @@ def test_tensors_mapped_from_a_file_at_any_byte():
     assert_same_bits(octavo.linear(misaligned(x), w, misaligned(bias), out=out), want)
 
 
-def test_stays_near_the_unquantized_product(device):
-    x = torch.randn(16, 1024, device=device)
-    weight = torch.randn(256, 1024, device=device)
+@over(FORMATS)
+@pytest.mark.parametrize("input_format", [None, "none"])
+def test_stays_near_the_unquantized_product(device, format, input_format):
+    """Rounding an operand adds about 2.6% in FP8, 1% in INT8 and 12% in 4 bits, in squares."""
+    x, weight = torch.randn(16, 1024, device=device), torch.randn(256, 1024, device=device)
     want = x @ weight.T
-    error = octavo.linear(x, octavo.quantize(weight, (128, 128))) - want
-    # Each operand's rounding adds about 2.6%, and the two add in squares.
-    assert (error.norm(dim=1) / want.norm(dim=1)).max() < 0.045
+    error = octavo.linear(x, format.quantize(weight), input_format=input_format) - want
+    limit = {"fp8": 0.045, "int8": 0.02, "qserve": 0.15}[format.family]
+    assert (error.norm(dim=1) / want.norm(dim=1)).max() < limit
 
 
-def test_tall_inputs_pass_through_the_workspace_in_batches(device):
-    x = torch.randn(4100, 8192, device=device).bfloat16()
-    weight = normals(8, 8192, (128, 128), device)
-    want = octavo.matmul(octavo.quantize(x), weight, batch_invariant=True)
-    assert_same_bits(octavo.linear(x, weight, batch_invariant=True), want)
+@over_quantized_kinds
+def test_tall_inputs_pass_through_the_workspace_in_batches(device, row):
+    case = Case(row, 1, 2, 8192, device, Data.RANDOM)
+    x = torch.randn(4100, 1, device=device).bfloat16() * torch.randn(8192, device=device).bfloat16()
+    assert_runs_as_explained(case, x, released(case.b) or case.b, batch_invariant=True)
 
 
 @pytest.mark.gpu
-def test_needs_at_most_32_mb_beyond_its_output():
+@over_quantized_kinds
+def test_needs_at_most_32_mb_beyond_its_output(row):
+    case = Case(row, 1, 256, 16384, "cuda")
     x = torch.randn(8192, 16384, dtype=torch.bfloat16, device="cuda")
-    a, weight = octavo.quantize(x), normals(256, 16384, (128, 128), "cuda")
-    out = torch.empty(8192, 256, dtype=torch.bfloat16, device="cuda")
+    a, out = case.quantize(x), x.new_empty(8192, 256)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    octavo.matmul(a, weight, out=out)
+    octavo.matmul(a, case.b, out=out)
+    octavo.linear(x, case.b, out=out, input_format="none")
     assert torch.cuda.max_memory_allocated() == before
-    octavo.linear(x, weight, out=out)
+    octavo.linear(x, case.b, out=out)
     assert 0 < torch.cuda.max_memory_allocated() - before <= 32_000_000
     assert torch.cuda.memory_allocated() == before

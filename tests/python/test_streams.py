@@ -4,16 +4,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 import pytest
 import torch
 
 import octavo
+from cases import Case, released
 from experts import Layer
+from formats import KINDS, over
 from four_bit import Product
-from octavo._plans import all_plans
-from support import assert_exact, assert_same_bits, normals, operands, product
+from plans import extremes
+from support import assert_exact, assert_same_bits, normals, operands
 
 pytestmark = pytest.mark.gpu
 
@@ -24,10 +26,13 @@ weight = torch.randn(256, 512, device="cuda")
 
 def layer():
     w = octavo.quantize(weight, (128, 128))
+    others = [octavo.quantize_weight(weight, format) for format in ("fp8", "int8")]
     odd = octavo.quantize(weight[:, :301], (128, 128))
     gate_up = octavo.quantize(weight.view(2, 128, 512), (128, 128))
     down = octavo.quantize(weight.view(4, 512, 64)[:2], (128, 128))
     return [octavo.linear(x, w), octavo.linear(x[:1], w), octavo.linear(x[:, :301], odd),
+            *(octavo.linear(rows, each, input_format=inputs) for each in (w, *others)
+              for rows in (x, x[:1]) for inputs in (None, "none")),
             octavo.dequantize(w), octavo.dequantize(octavo.rms_norm_quantize(x, x[0])),
             octavo.moe(x, (x[:, :3] > 0).int(), x[:, :3], gate_up, down)]
 
@@ -141,9 +146,10 @@ def test_constant_weights_still_wait_for_the_activations(m):
     assert_same_bits(replayed(lambda: chain(True)), want)
 
 
+@pytest.mark.parametrize("input_format", [None, "none"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("m", [1, 300])
-def test_linear_reads_weights_that_were_just_quantised(m, dtype):
+def test_linear_reads_weights_that_were_just_quantised(m, dtype, input_format):
     x = torch.randn(m, 4096, dtype=dtype, device="cuda")
     weights = torch.randn(4, 4096, 4096, device="cuda")
 
@@ -152,26 +158,36 @@ def test_linear_reads_weights_that_were_just_quantised(m, dtype):
         for weight in weights:
             b = octavo.quantize(weight, (128, 128))
             pause()
-            results.append(octavo.linear(x, b))
+            results.append(octavo.linear(x, b, input_format=input_format))
             del b  # The next weight takes its memory.
         return torch.stack(results)
 
     assert_same_bits(replayed(lambda: layers(lambda: None)), layers(torch.cuda.synchronize))
 
 
-@pytest.mark.parametrize(
-    ("quantize", "quantize_weight"),
-    [
-        (octavo.quantize, partial(octavo.quantize, block=(128, 128))),
-        (octavo.quantize_int8, octavo.quantize_int4),
-    ],
-    ids=["fp8", "w4a8"],
-)
-def test_layers_of_one_token_read_what_each_wrote(quantize, quantize_weight):
-    x = torch.randn(1, 4096, dtype=torch.bfloat16, device="cuda")
-    weight = quantize_weight(torch.randn(4096, 4096, device="cuda") / 64)
-    want = reduce(lambda y, _: octavo.matmul(quantize(y), weight), range(8), x)
-    assert_same_bits(replayed(lambda: reduce(octavo.linear, [weight] * 8, x)), want)
+@over(KINDS, lambda row: row.inputs != torch.float16)
+@pytest.mark.parametrize("m", [1, 3, 300])
+def test_a_graph_of_layers_reads_what_each_wrote(m, row):
+    """Each layer's input and bias come from the one before, and a replay follows new inputs."""
+    dtype = torch.bfloat16 if row.is_quantized else row.inputs
+    x = torch.randn(m, 2048, dtype=dtype, device="cuda")
+    weights = [row.format.quantize(torch.randn(2048, 2048, device="cuda") / 45) for _ in range(2)]
+    if row.is_quantized:
+        weights = [released(each) or each for each in weights]
+
+    def chain(pause):
+        y = x
+        for weight in weights * 4:
+            y = octavo.linear(y, weight, y[0], input_format=None if row.is_quantized else "none")
+            pause()
+        return y
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(lambda: None)
+    x.normal_()
+    graph.replay()
+    assert_same_bits(got, chain(torch.cuda.synchronize))
 
 
 def test_constant_weights_that_have_to_be_copied():
@@ -184,22 +200,25 @@ def test_constant_weights_that_have_to_be_copied():
 
 
 @pytest.mark.hopper
-def test_every_plan_reads_weights_that_a_matmul_just_wrote():
+@over(KINDS, lambda row: row.is_tuned and not row.format.is_packed)
+def test_every_plan_reads_weights_that_a_matmul_just_wrote(row):
     left, right = operands(256, 512, 4096, "cuda")
     # Bytes of bf16 read as codes: any bytes will do, as long as they are the new ones.
-    written = torch.empty(256, 512, dtype=torch.bfloat16, device="cuda")
-    a, b = operands(70, 256, 1024, "cuda")
-    b = octavo.QuantizedTensor(written.view(b.codes.dtype), b.scales, b.block)
-    written.copy_(product(left, right))
-    plans = all_plans(a, b)
-    wanted = [plan.run(a, b, torch.empty(70, 256, device="cuda")) for plan in plans]
+    written = octavo.matmul(left, right)
+    case = Case(row, 70, 256, 1024, "cuda")
+    case.b = replace(case.b, codes=written.view(case.b.codes.dtype))
+    plans = extremes(case.plans())
+
+    def run(plan):
+        return plan.run(case.a, case.b, torch.empty(70, 256, device="cuda"))
 
     def rewrite_then_run(plan):
         written.zero_()
         octavo.matmul(left, right, out=written)
-        return plan.run(a, b, torch.empty(70, 256, device="cuda"))
+        return run(plan)
 
+    wanted = [run(plan) for plan in plans]
     results = replayed(lambda: [rewrite_then_run(plan) for plan in plans])
-    for got, want in zip(results, wanted, strict=True):
+    for plan, got, want in zip(plans, results, wanted, strict=True):
         assert want.isfinite().any()
-        assert_same_bits(got, want)
+        assert torch.equal(got.view(torch.int32), want.view(torch.int32)), plan.description

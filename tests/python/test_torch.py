@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import octavo
+from cases import Case
 from experts import Layer
+from formats import FORMATS, KINDS, Data, over
 from octavo._fakes import FAKES
 from octavo._grouped import expert_arguments, grouped_arguments
 from octavo._operands import linear_arguments, matmul_arguments
@@ -27,15 +29,35 @@ def test_opcheck_quantize(device, shape, block_rows, column_major):
     )
 
 
-@pytest.mark.parametrize("name", sorted(FAKES.keys() - {"quantize"}))
-def test_opcheck(device, name, monkeypatch):
+@pytest.fixture
+def opcheck(monkeypatch):
     # opcheck looks for changed inputs with torch.allclose, which cannot read FP8 by itself.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda x, y, **kw: allclose(x.float(), y.float(), **kw))
-    a, b = operands(5, 136, 256, device)
-    bias = torch.randn(136, device=device)
+    return lambda name, arguments: torch.library.opcheck(getattr(torch.ops.octavo, name), arguments)
+
+
+DENSE = {"matmul", "matmul_out", "linear", "linear_out"}
+
+
+@over(KINDS, lambda row: row.inputs not in (torch.float16, torch.float32))
+def test_opcheck_dense(device, row, opcheck):
+    """N and K are ragged, so a packed weight's tensors do not show its shape."""
+    case = Case(row, 5, 50, 200, device, bias=torch.float32)
+    out = torch.zeros(5, 50, device=device)
+    if row.is_quantized:
+        operands = matmul_arguments(case.a, case.b)
+        opcheck("matmul", (*operands, torch.float16, case.bias, True, 4))
+        opcheck("matmul_out", (*operands, out, case.bias))
+    else:
+        opcheck("linear", (*linear_arguments(case.a, case.b, None), None))
+        opcheck("linear_out", (*linear_arguments(case.a, case.b, "none"), out, case.bias, True))
+
+
+@pytest.mark.parametrize("name", sorted(FAKES.keys() - DENSE - {"quantize"}))
+def test_opcheck(device, name, opcheck):
+    a, _ = operands(5, 136, 256, device)
     x = torch.randn(5, 256, device=device)
-    out = torch.zeros(5, 136, device=device)
     layer = Layer(5, device)
     experts = expert_arguments(layer.gate_up, layer.down, None)
     grouped = grouped_arguments(a, layer.gate_up)
@@ -52,12 +74,41 @@ def test_opcheck(device, name, monkeypatch):
         "silu_mul_quantize": (x[None], torch.tensor([5], device=device), 7.0, *layout),
         "rms_norm_quantize": (x, x[0].clone(), x.clone(), 1e-6, *layout),
         "dequantize": (*unpack("a", a), torch.float16),
-        "matmul": (*matmul_arguments(a, b), torch.float16, bias, True, 4),
-        "matmul_out": (*matmul_arguments(a, b), out, bias),
-        "linear": (*linear_arguments(x, b, None), None),
-        "linear_out": (*linear_arguments(x, b, None), out, None, True),
     }
-    torch.library.opcheck(getattr(torch.ops.octavo, name), arguments[name])
+    opcheck(name, arguments[name])
+
+
+def assert_compiles_once(function, arguments_for):
+    """For any number of rows, and with the results of eager calls."""
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for turn, m in enumerate([7, 18, 131]):
+        arguments = arguments_for(m)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            results = compiled(*(each.clone() for each in arguments))
+        for got, want in zip(results, function(*arguments), strict=True):
+            assert got.stride() == want.stride()
+            assert_same_bits(got, want)
+
+
+def test_layers_of_every_kind_compile_once_with_m_dynamic(device):
+    cases = [
+        Case(row, 1, 50, 200, device, Data.RANDOM, bias=torch.float32)
+        for row in KINDS
+        if row.inputs == torch.bfloat16
+    ]
+
+    def layers(x):
+        results = []
+        for case in cases:
+            results.append(octavo.linear(x, case.b, case.bias))
+            out = x.new_empty(x.shape[0], 50)
+            results.append(octavo.linear(x, case.b, out=out, input_format="none"))
+            if case.row.format.takes_bytes:
+                results.append(octavo.matmul(case.quantize(x), case.b))
+        return results
+
+    assert_compiles_once(layers, lambda m: [torch.randn(m, 200, device=device).bfloat16()])
 
 
 def test_compiles_once_with_m_dynamic(device):
@@ -74,15 +125,7 @@ def test_compiles_once_with_m_dynamic(device):
         whole = octavo.dequantize(octavo.quantize(x, (None, None)))
         return a.codes, a.scales, filled, dropped_in, whole, octavo.linear(x, weight, bias)
 
-    torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
-    for turn, m in enumerate([5, 18, 131]):
-        x = torch.randn(m, 256, dtype=torch.bfloat16, device=device)
-        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
-            results = compiled(x)
-        for got, want in zip(results, layer(x), strict=True):
-            assert got.stride() == want.stride()
-            assert_same_bits(got, want)
+    assert_compiles_once(layer, lambda m: [torch.randn(m, 256, device=device).bfloat16()])
 
 
 def test_a_block_of_experts_compiles_once_with_m_dynamic(device):
@@ -95,15 +138,11 @@ def test_a_block_of_experts_compiles_once_with_m_dynamic(device):
         filled = octavo.grouped_matmul(hidden, first.down, offsets=offsets, out=torch.empty_like(x))
         return filled, residual, octavo.moe(x, ids, weights, first.gate_up, first.down)
 
-    torch.compiler.reset()
-    compiled = torch.compile(block, fullgraph=True, dynamic=True)
-    for turn, m in enumerate([7, 18, 131]):
-        layer = Layer(m, device)
-        rest = (layer.ids, layer.weights, torch.tensor([1, 1, 2, 4, m], device=device))
-        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
-            results = compiled(layer.x, torch.ones_like(layer.x), *rest)
-        for got, want in zip(results, block(layer.x, torch.ones_like(layer.x), *rest), strict=True):
-            assert_same_bits(got, want)
+    def arguments_for(m):
+        layer, offsets = Layer(m, device), torch.tensor([1, 1, 2, 4, m], device=device)
+        return layer.x, torch.ones_like(layer.x), layer.ids, layer.weights, offsets
+
+    assert_compiles_once(block, arguments_for)
 
 
 @pytest.mark.parametrize("group_size", [128, None])
@@ -133,20 +172,16 @@ def test_a_w4a8_block_compiles_once_with_m_dynamic(device, group_size):
             ),
         )
 
-    torch.compiler.reset()
-    compiled = torch.compile(block, fullgraph=True, dynamic=True)
-    for turn, m in enumerate([7, 18, 131]):
-        x = torch.randn(m, 130, device=device)
-        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
-            results = compiled(x)
-        for got, want in zip(results, block(x), strict=True):
-            assert_same_bits(got, want)
+    assert_compiles_once(block, lambda m: [torch.randn(m, 130, device=device)])
 
 
-def test_quantizing_a_parameter_lets_it_be_freed(device):
+@pytest.mark.parametrize(
+    "quantize", [octavo.quantize, *(each.quantize for each in FORMATS if each.scales_once)]
+)
+def test_quantizing_a_parameter_lets_it_be_freed(device, quantize):
     weight = torch.nn.Parameter(torch.randn(8, 128, device=device))
     alive = weakref.ref(weight)
-    quantized = octavo.quantize(weight)
+    quantized = quantize(weight)
     del weight
     assert alive() is None
     assert not quantized.scales.requires_grad
@@ -167,19 +202,21 @@ def test_inference_mode(device):
     assert_exact(out, a, b)
 
 
-def test_meta_tensors_give_shapes():
-    weight = normals(136, 256, (128, 128), "cpu").to("meta")
+@over(FORMATS)
+def test_meta_tensors_give_shapes(format):
+    weight = format.draw(136, 256, "cpu", Data.EXACT, torch.float32).to("meta")
     assert octavo.linear(torch.empty(3, 5, 256, device="meta"), weight).shape == (3, 5, 136)
 
 
-def test_results_do_not_depend_on_the_thread_count():
-    x, weight = torch.randn(9, 512), normals(136, 512, (128, 128), "cpu")
+@over(KINDS)
+def test_results_do_not_depend_on_the_thread_count(row):
+    case = Case(row, 9, 136, 512, "cpu", Data.RANDOM)
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
-        alone = octavo.linear(x, weight)
+        alone = case.run()
         torch.set_num_threads(4)
-        assert_same_bits(octavo.linear(x, weight), alone)
+        assert_same_bits(case.run(), alone)
     finally:
         torch.set_num_threads(threads)
 
