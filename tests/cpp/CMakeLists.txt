@@ -6,7 +6,8 @@ include(GoogleTest)
 
 add_executable(octavo_tests
   api_test.cpp cpu_test.cpp grouped_api_test.cpp numeric_test.cpp
-  validate_test.cpp w4a8_api_test.cpp)
+  validate_test.cpp w4a8_api_test.cpp
+  format_test.cpp weight_api_test.cpp)
 target_include_directories(octavo_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(octavo_tests PRIVATE octavo GTest::gtest_main GTest::gmock)
 if(OCTAVO_HAS_CUDA)
@@ -24,6 +25,12 @@ foreach(isa portable avx2 avx512 avx512_bf16 amx)
       PASS_REGULAR_EXPRESSION " [DR] .*Kernels" FAIL_REGULAR_EXPRESSION " [TW] ")
   endif()
 endforeach()
+
+if(OCTAVO_HAS_CUDA AND TARGET octavo_torch)
+  add_test(NAME Library.StaysSmall
+    COMMAND "${CMAKE_COMMAND}" "-DLIBRARY=$<TARGET_FILE:octavo_torch>" "-DNM=${CMAKE_NM}"
+      -P "${CMAKE_CURRENT_SOURCE_DIR}/check_library_size.cmake")
+endif()
 
 # The example is built as a user would build it: against an installed package.
 if(NOT OCTAVO_SANITIZE)

@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "arena.hpp"
-#include "format/qserve.hpp"
 #include "octavo/octavo.hpp"
 #include "reference/element.hpp"
 
@@ -85,23 +84,6 @@ TEST_P(W4A8Api, RefusesWeightsThatItCannotRead) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, W4A8Api, testing::Values(DeviceKind::cpu, DeviceKind::cuda));
-
-TEST(Decoder, GivesEveryValidWeightWhateverItsNeighbours) {
-  for (int scale = -128; scale < 128; ++scale) {
-    for (int zero = -128; zero < 128; ++zero) {
-      const qserve::Decoder decode(static_cast<std::uint8_t>(scale) << 8,
-                                   static_cast<std::uint8_t>(zero) << 8, 1);
-      for (int i = 0; i < 256; ++i) {
-        const int low = i % 16 * scale + zero;
-        const int high = i / 16 * scale + zero;
-        if (low != static_cast<std::int8_t>(low) || high != static_cast<std::int8_t>(high))
-          continue;
-        const std::uint32_t want = (low & 0xFF) * 0x0001'0001U + (high & 0xFF) * 0x0100'0100U;
-        ASSERT_EQ(decode(0xF0F0'F0F0 + i % 16 * 0x0001'0001U + i / 16 * 0x0100'0100U), want);
-      }
-    }
-  }
-}
 
 }  // namespace
 }  // namespace octavo::test
