@@ -27,7 +27,9 @@ over_tuned_kinds = over(KINDS, lambda row: row.is_tuned)
 @over_tuned_rows
 def test_the_awkward_shapes_reach_every_kernel(row):
     def kernel(plan):
-        return plan.description.split()[0], tile(plan.description), splits(plan.description) > 1
+        """An sm80 kernel may take tiles of any width."""
+        backend, (tokens, channels) = plan.description.split()[0], tile(plan.description)
+        return backend, tokens, backend == "sm90" and channels, splits(plan.description) > 1
 
     reached, most_tiles_a_block = set(), 0
     for m, n, k, max_sms in AWKWARD_SHAPES:
