@@ -8,7 +8,7 @@ import torch
 
 import octavo
 from cases import Case, map_tensors, released
-from experts import LAYOUTS, Grouped, Layer
+from experts import LAYOUTS, STACKS, Grouped, Layer, Unquantised
 from formats import FORMATS, KINDS, NAMED, ROWS, Blocks, Data, Row, over
 from octavo._plans import all_plans
 from plans import AWKWARD_SHAPES, assert_no_complaints, assert_plans_are_right, extremes, quantizes
@@ -131,6 +131,16 @@ def _assert_exact_on_the_host(case, dtype, **options):
 )
 def test_grouped_matmul(counts, n, k, dtype, max_sms, block):
     _assert_exact_on_the_host(Grouped(counts, n, k, "cuda", block=block), dtype, max_sms=max_sms)
+
+
+@pytest.mark.usefixtures("gpu_backend")
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_grouped_matmul_of_unquantised_rows(stack, dtype):
+    """The mean count decides which tile runs."""
+    for counts in ([1, 0, 13, 3], [30, 0, 50], [70, 40], [260, 3]):
+        case = Unquantised(counts, 136, 1040, "cuda", stack, dtype=dtype)
+        _assert_exact_on_the_host(case, dtype, max_sms=4)
 
 
 @pytest.mark.usefixtures("gpu_backend")
