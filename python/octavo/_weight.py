@@ -38,6 +38,7 @@ class Weight:
         scales: One for each block, in bf16, fp16, fp32 or float8_e8m0fnu. They are kept in fp32.
         block: The values that share a scale: a width along K, or `(rows, cols)`. `None` stands for
             a whole axis, so the default is a scale for each channel.
+        check: If not, all is kept as it is given, and is checked only when it is multiplied.
     """
 
     format: str
@@ -45,16 +46,21 @@ class Weight:
     scales: Tensor
     block: tuple[int, int]
 
-    def __init__(self, format: str, codes: Tensor, scales: Tensor, block: Block = None) -> None:
-        check_choice("format", format, tuple(CODE_TYPES))
-        check_tensors(codes=codes, scales=scales)
-        _check_axes("codes", codes)
-        check_choice("codes", codes.dtype, (CODE_TYPES[format],))
+    def __init__(
+        self, format: str, codes: Tensor, scales: Tensor, block: Block = None, *, check: bool = True
+    ) -> None:
+        if check:
+            check_choice("format", format, tuple(CODE_TYPES))
+            check_tensors(codes=codes, scales=scales)
+            _check_axes("codes", codes)
+            check_choice("codes", codes.dtype, (CODE_TYPES[format],))
         sizes = resolve_block(block, codes.shape)
-        check_tensor("scales", scales, scales_shape(codes.shape, sizes), SCALE_TYPES)
+        if check:
+            check_tensor("scales", scales, scales_shape(codes.shape, sizes), SCALE_TYPES)
+            codes, scales = _with_aligned_rows(codes), scales.float()
         object.__setattr__(self, "format", format)
-        object.__setattr__(self, "codes", _with_aligned_rows(codes))
-        object.__setattr__(self, "scales", scales.float())
+        object.__setattr__(self, "codes", codes)
+        object.__setattr__(self, "scales", scales)
         object.__setattr__(self, "block", sizes)
 
     @property
