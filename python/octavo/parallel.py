@@ -1,6 +1,6 @@
 """Slices of quantised weights and layers, for `torch.distributed`. No weight changes its value."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -11,28 +11,29 @@ from octavo._arguments import wrong_type
 from octavo._int4.slicing import int4_channels, int4_columns
 from octavo._int4.weight import Int4Weight
 from octavo._matmul import linear
-from octavo._quantize import QuantizedTensor
-from octavo._regrid import joined, pieces
-from octavo.nn import Fp8Experts, Fp8Linear, W4A8Linear
+from octavo._operands import AnyWeight
+from octavo._regrid import BlockScaled, joined, pieces
+from octavo.nn import QuantizedExperts, QuantizedLinear
+from octavo.nn._experts import experts_of
 from octavo.nn._linear import linear_of
 
 __all__ = ["column_parallel", "expert_parallel", "row_parallel", "shard"]
 
-_Weight = TypeVar("_Weight", QuantizedTensor, Int4Weight)
+_Weight = TypeVar("_Weight", bound=AnyWeight)
 
 
 def shard(x: _Weight, dim: int, rank: int, world_size: int, *, parts: int = 1) -> _Weight:
     """A copy of one rank's equal share of an axis.
 
-    Where shares cut FP8 blocks, every rank's scales are repeated onto the same finer grid. A 4-bit
+    Where shares cut blocks, every rank's scales are repeated onto the same finer grid. A 4-bit
     weight's groups cannot be cut, so a share of its last axis begins with the rest of its first
     group, and its activations need as many zeros in front.
 
     Args:
         parts: How many equal matrices are fused along the axis. The rank takes a share of each.
     """
-    if not isinstance(x, (QuantizedTensor, Int4Weight)):
-        raise wrong_type("x", "a QuantizedTensor or an Int4Weight", x)
+    if not isinstance(x, AnyWeight):
+        raise wrong_type("x", "a Weight, a QuantizedTensor or an Int4Weight", x)
     axes = len(x.shape)
     if not -axes <= dim < axes:
         raise ValueError(f"dim: expected one of {axes} axes, got {dim}")
@@ -43,51 +44,47 @@ def shard(x: _Weight, dim: int, rank: int, world_size: int, *, parts: int = 1) -
             f"x: expected {parts * world_size} equal shares of axis {dim}, got {list(x.shape)}"
         )
     dim = dim % axes - axes
-    if isinstance(x, QuantizedTensor):
-        return joined(pieces(x, dim, parts * world_size)[rank::world_size], dim)
-    if dim == -2:
-        return int4_channels(
-            x, _share(torch.arange(x.shape[0], device=x.device), rank, world_size, parts)
-        )
-    if parts > 1:
-        raise ValueError(f"parts: expected 1 for a 4-bit weight's last axis, got {parts}")
-    width = x.shape[1] // world_size
-    return int4_columns(x, rank * width, (rank + 1) * width)
+    if isinstance(x, Int4Weight):
+        return cast(_Weight, _shard_packed(x, dim, rank, world_size, parts))
+    return cast(_Weight, joined(pieces(x, dim, parts * world_size)[rank::world_size], dim))
 
 
 def column_parallel(
-    layer: Fp8Linear | W4A8Linear, group: "dist.ProcessGroup | None" = None, *, parts: int = 1
-) -> Fp8Linear | W4A8Linear:
+    layer: QuantizedLinear, group: "dist.ProcessGroup | None" = None, *, parts: int = 1
+) -> QuantizedLinear:
     """A layer that takes the whole input, and gives this rank's share of the output."""
-    if not isinstance(layer, (Fp8Linear, W4A8Linear)):
-        raise wrong_type("layer", "an Fp8Linear or a W4A8Linear", layer)
+    if not isinstance(layer, QuantizedLinear):
+        raise wrong_type("layer", "a linear layer from octavo.nn", layer)
     place = _place_in(group)
-    weight = _shard_of(layer, 0, place, parts)
-    return linear_of(weight, None if layer.bias is None else _share(layer.bias, *place, parts))
+    weight = shard(layer.quantized, 0, *place, parts=parts)
+    bias = None if layer.bias is None else _share(layer.bias, *place, parts)
+    return linear_of(weight, bias, layer.input_format)
 
 
 def row_parallel(
-    layer: Fp8Linear | W4A8Linear | Fp8Experts, group: "dist.ProcessGroup | None" = None
+    layer: QuantizedLinear | QuantizedExperts, group: "dist.ProcessGroup | None" = None
 ) -> torch.nn.Module:
     """A layer that takes this rank's share of the input, and gives every rank the whole output.
 
     Experts take the whole input, and each rank has a share of every expert's width.
     """
     place = _place_in(group)
-    if isinstance(layer, Fp8Experts):
+    if isinstance(layer, QuantizedExperts):
         gate_up, down = layer.quantized
         shares = shard(gate_up, 1, *place, parts=1 + layer.gated), shard(down, 2, *place)
         return _SummedExperts(layer, *shares, layer.first_expert, group)
-    if not isinstance(layer, (Fp8Linear, W4A8Linear)):
+    if not isinstance(layer, QuantizedLinear):
         raise wrong_type("layer", "a layer from octavo.nn", layer)
-    share = linear_of(_shard_of(layer, 1, place), layer.bias)
+    share = linear_of(shard(layer.quantized, 1, *place), layer.bias, layer.input_format)
     return _SummedLinear(share, layer.in_features // place[1], group)
 
 
-def expert_parallel(layer: Fp8Experts, group: "dist.ProcessGroup | None" = None) -> torch.nn.Module:
+def expert_parallel(
+    layer: QuantizedExperts, group: "dist.ProcessGroup | None" = None
+) -> torch.nn.Module:
     """A layer with this rank's share of the experts. Every rank has the whole input and output."""
-    if not isinstance(layer, Fp8Experts):
-        raise wrong_type("layer", "an Fp8Experts", layer)
+    if not isinstance(layer, QuantizedExperts):
+        raise wrong_type("layer", "a layer of experts from octavo.nn", layer)
     rank, world_size = _place_in(group)
     gate_up, down = (shard(weight, 0, rank, world_size) for weight in layer.quantized)
     return _SummedExperts(layer, gate_up, down, layer.first_expert + rank * down.shape[0], group)
@@ -101,15 +98,19 @@ def _share(values: Tensor, rank: int, world_size: int, parts: int) -> Tensor:
     return values.view(parts, world_size, -1)[:, rank].flatten().clone()
 
 
-def _shard_of(
-    layer: Fp8Linear | W4A8Linear, dim: int, place: tuple[int, int], parts: int = 1
-) -> QuantizedTensor | Int4Weight:
-    return shard(layer.quantized, dim, *place, parts=parts)  # type: ignore[type-var]
+def _shard_packed(x: Int4Weight, dim: int, rank: int, world_size: int, parts: int) -> Int4Weight:
+    if dim == -2:
+        channels = torch.arange(x.shape[0], device=x.device)
+        return int4_channels(x, _share(channels, rank, world_size, parts))
+    if parts > 1:
+        raise ValueError(f"parts: expected 1 for a 4-bit weight's last axis, got {parts}")
+    width = x.shape[1] // world_size
+    return int4_columns(x, rank * width, (rank + 1) * width)
 
 
 class _SummedLinear(torch.nn.Module):
     def __init__(
-        self, share: Fp8Linear | W4A8Linear, width: int, group: "dist.ProcessGroup | None"
+        self, share: QuantizedLinear, width: int, group: "dist.ProcessGroup | None"
     ) -> None:
         super().__init__()
         self.share, self.in_features, self._group = share, width, group
@@ -121,7 +122,9 @@ class _SummedLinear(torch.nn.Module):
             )
         if zeros := self.share.in_features - self.in_features:
             x = pad(x, (zeros, 0))
-        total = linear(x, self.share.quantized, out_dtype=torch.float32)
+        total = linear(
+            x, self.share.quantized, out_dtype=torch.float32, input_format=self.share.input_format
+        )
         dist.all_reduce(total, group=self._group)
         return (total if self.share.bias is None else total + self.share.bias).to(x.dtype)
 
@@ -129,16 +132,17 @@ class _SummedLinear(torch.nn.Module):
 class _SummedExperts(torch.nn.Module):
     def __init__(
         self,
-        whole: Fp8Experts,
-        gate_up: QuantizedTensor,
-        down: QuantizedTensor,
+        whole: QuantizedExperts,
+        gate_up: BlockScaled,
+        down: BlockScaled,
         first_expert: int,
         group: "dist.ProcessGroup | None",
     ) -> None:
         super().__init__()
-        self.share = Fp8Experts.from_quantized(
-            gate_up, down, limit=whole.limit, first_expert=first_expert, activation=whole.activation
-        )
+        self.share = experts_of(
+            gate_up, down, limit=whole.limit, first_expert=first_expert,
+            activation=whole.activation, input_format=whole.input_format,
+        )  # fmt: skip
         self._group = group
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from tiny_models import (
     distance,
     edit_config,
     edit_tensors,
+    input_formats,
     make,
     quantized_layers,
     saved,
@@ -107,7 +108,7 @@ def test_experts_whose_width_cuts_a_block(tmp_path):
     assert torch.equal(octavo.dequantize(gate_up), want)
 
 
-@pytest.mark.parametrize("form", ["fp8", "w4a8"])
+@pytest.mark.parametrize("form", ["fp8", "w4a8", "int8"])
 def test_experts_that_are_stored_stacked(tmp_path, form):
     original = saved("qwen3_moe", tmp_path / "plain")
     save_file(original.state_dict(), tmp_path / "plain" / "model.safetensors")
@@ -136,21 +137,33 @@ def test_fp8_from_transformers_own_quantiser(tmp_path, monkeypatch, kind, scale_
     assert distance(ours, original) < 0.15
 
 
-@pytest.mark.parametrize("preset", ["FP8_BLOCK", "FP8_DYNAMIC", "FP8"])
-def test_fp8_from_compressed_tensors(tmp_path, preset):
+@pytest.mark.parametrize(
+    ("preset", "inputs"),
+    [
+        ("FP8_BLOCK", "fp8"),
+        ("FP8_DYNAMIC", "fp8"),
+        ("FP8", "fp8"),
+        ("FP8_DYNAMIC", "none"),
+        ("W8A8", "int8"),
+    ],
+)
+def test_8_bits_from_compressed_tensors(tmp_path, preset, inputs):
     compressors = pytest.importorskip("compressed_tensors.compressors")
     from compressed_tensors import quantization
 
     original = make("llama")
     model = copy.deepcopy(original).bfloat16()
     groups = {"group_0": quantization.preset_name_to_scheme(preset, ["Linear"])}
+    if inputs == "none":
+        groups["group_0"].input_activations = None
     quantization.apply_quantization_config(
         model,
         quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head", "re:.*o_proj"]),
     )
     scaled = {name: each for name, each in model.named_modules() if hasattr(each, "weight_scale")}
     for layer in scaled.values():  # Calibration is another library's job.
-        layer.weight_scale.data.uniform_(1, 3).mul_(layer.weight.data.abs().max() / 448)
+        largest = 127 if preset == "W8A8" else 448
+        layer.weight_scale.data.uniform_(1, 3).mul_(layer.weight.data.abs().max() / largest)
         if hasattr(layer, "input_scale"):
             layer.input_scale.data.fill_(1)
     compressor = compressors.ModelCompressor.from_pretrained_model(model)
@@ -160,12 +173,68 @@ def test_fp8_from_compressed_tensors(tmp_path, preset):
 
     ours = load(tmp_path, dtype=torch.float32)
     assert set(quantized_layers(ours)) == set(scaled)
+    assert input_formats(ours) == {inputs}
     compressor.decompress_model(model)
     for name, layer in quantized_layers(ours).items():
         assert torch.equal(
             octavo.dequantize(layer.quantized, torch.bfloat16), model.get_submodule(name).weight
         )
     assert distance(ours, original) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("form", "inputs"),
+    [("fp8", "none"), ("fp8-channel", "fp8"), ("int8", "int8"), ("int8", "none")],
+)
+def test_compressed_tensors_loads_our_8_bits_and_agrees(tmp_path, form, inputs):
+    pytest.importorskip("compressed_tensors")
+    _, out = quantized("llama", tmp_path, "--format", form, "--input-format", inputs)
+    config = transformers.CompressedTensorsConfig(dequantize=True)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=config)
+    ours = load(out)
+    assert input_formats(ours) == {inputs}
+    assert len(quantized_layers(ours)) == 14
+    for name, layer in quantized_layers(ours).items():
+        assert torch.equal(octavo.dequantize(layer.quantized), theirs.get_submodule(name).weight)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
+def test_the_command_writes_the_int8_that_conversion_gives(tmp_path, kind):
+    original, out = quantized(kind, tmp_path, "--format", "int8")
+    got, want = load(out).state_dict(), octavo.convert(original, "int8").state_dict()
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["fp8", "w4a8"])
+def test_input_format_overrules_the_config(tmp_path, form):
+    original, folder = quantized("llama", tmp_path, "--format", form)
+    model = load(folder, input_format="none")
+    assert input_formats(model) == {"none"}
+    exact = twin(model, original)
+    assert distance(model, exact) < min(0.01, distance(load(folder), exact) / 2)
+    with pytest.raises(ValueError, match=r"input_format: expected .* got 'bf16'"):
+        load(folder, input_format="bf16")
+
+
+def test_groups_that_differ_about_their_inputs_leave_them_unquantised(tmp_path):
+    _, out = quantized("llama", tmp_path, "--format", "fp8-channel")
+
+    def add_a_group(config):
+        groups = config["quantization_config"]["config_groups"]
+        groups["group_1"] = groups["group_0"] | {"targets": [LAYER], "input_activations": None}
+
+    edit_config(out, add_a_group)
+    assert input_formats(load(out)) == {"none"}
+
+
+def test_int8_codes_need_their_scales_and_their_config(tmp_path):
+    _, out = quantized("llama", tmp_path, "--format", "int8")
+    edit_tensors(out, lambda tensors: tensors.pop(f"{WEIGHT}_scale"))
+    with pytest.raises(ValueError, match=f"{WEIGHT}: expected its scales"):
+        load(out)
+    edit_config(out, lambda config: config.pop("quantization_config"))
+    with pytest.raises(ValueError, match=r"expected floating-point values, got torch\.int8"):
+        load(out, format="fp8")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e8m0fnu, torch.uint8])
@@ -318,7 +387,13 @@ def test_a_bad_tensor_is_named_with_its_file(request, form, key, change, complai
         load(folder)
 
 
-INT4_GROUPS = {"format": "naive-quantized", "config_groups": {"a": {"weights": {"type": "int"}}}}
+def int_group(**weights):
+    groups = {"a": {"weights": {"type": "int", "num_bits": 8} | weights}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "config_groups": groups,
+    }
 
 
 @pytest.mark.parametrize(
@@ -329,7 +404,9 @@ INT4_GROUPS = {"format": "naive-quantized", "config_groups": {"a": {"weights": {
         ({"weight_block_size": [128]}, "weight_block_size"),
         ({"quant_method": "qoq", "group_size": 64}, "group_size"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "format"),
-        ({"quant_method": "compressed-tensors", **INT4_GROUPS}, "config_groups.a.weights.type"),
+        (int_group(type="codebook"), "config_groups.a.weights.type"),
+        (int_group(num_bits=4), "config_groups.a.weights.num_bits"),
+        (int_group(symmetric=False), "config_groups.a.weights.symmetric"),
     ],
 )
 def test_an_unsupported_config_is_named_with_its_key(fp8, entries, key):

@@ -9,7 +9,16 @@ import transformers
 from torch import nn
 
 import octavo
-from tiny_models import CONFIGS, SIZES, distance, logits, make, quantized_layers, twin
+from tiny_models import (
+    CONFIGS,
+    SIZES,
+    distance,
+    input_formats,
+    logits,
+    make,
+    quantized_layers,
+    twin,
+)
 
 # The twin has the same weights, so this is what quantising the activations costs.
 NEAR = {"fp8": 0.08, "w4a8": 0.03}
@@ -39,6 +48,45 @@ def test_a_converted_model_matches_its_dequantised_twin(device, kind, form):
         )
         for name in left
     )
+
+
+@pytest.mark.parametrize(
+    ("form", "input_format", "weights_off", "inputs_off"),
+    [
+        ("fp8", "none", 0.03, 0.01),
+        ("fp8-channel", None, 0.03, 0.08),
+        ("fp8-channel", "none", 0.03, 0.01),
+        ("int8", None, 0.008, 0.03),
+        ("int8", "none", 0.008, 0.01),
+        ("int8", "fp8", 0.008, 0.01),
+        ("w4a8", "none", 0.11, 0.01),
+    ],
+)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe"])
+def test_each_format_runs_and_is_saved_with_its_inputs(
+    tmp_path, device, kind, form, input_format, weights_off, inputs_off
+):
+    original = make(kind)
+    model = octavo.convert(copy.deepcopy(original).to(device), form, input_format=input_format)
+    restored = twin(model, original)
+    assert distance(model, restored) < inputs_off
+    for got, want in zip(restored.parameters(), original.parameters(), strict=True):
+        assert (got - want).norm() <= weights_off * want.norm()
+
+    model.save_pretrained(tmp_path)
+    loaded = octavo.from_pretrained(tmp_path, device=device)
+    assert input_formats(loaded) == {"none" if input_format else form.removesuffix("-channel")}
+    assert set(quantized_layers(loaded)) == set(quantized_layers(model))
+    assert distance(loaded, model) == 0
+
+
+@pytest.mark.parametrize("form", ["fp8-channel", "int8"])
+def test_a_conv1d_has_a_scale_for_each_output_and_rows_that_run_along_k(form):
+    layer = octavo.convert(make("gpt2"), form).transformer.h[0].mlp.c_fc
+    state = layer.state_dict()
+    assert (state["weight"].shape, state["weight_scale"].shape) == ((128, 512), (1, 512))
+    layer.load_state_dict(state, assign=True)
+    assert layer.quantized.codes.stride() == (128, 1)
 
 
 def test_qwen3s_experts_run_through_moe():
@@ -140,11 +188,16 @@ def test_skip_and_block():
     }
 
 
-@pytest.mark.parametrize("form", NEAR)
+@pytest.mark.parametrize("form", [*NEAR, "fp8-channel", "int8"])
 def test_a_refusal_leaves_the_model_unchanged(form):
     model = make("llama")
     with pytest.raises(ValueError, match=r"skip: .* none matches 'down'"):
         octavo.convert(model, form, skip=["down"])
+    with pytest.raises(ValueError, match=r"input_format: expected .* got 'int4'"):
+        octavo.convert(model, form, input_format="int4")
+    if form != "fp8":
+        with pytest.raises(ValueError, match=f"block: expected None for {form}, got 64"):
+            octavo.convert(model, form, block=64)
     model.model.layers[1].mlp.down_proj.weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj: .*expected finite"):
         octavo.convert(model, form)

@@ -1,18 +1,29 @@
 import copy
 import math
+import runpy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch.nn import functional
 
 import octavo
-from octavo.nn import Fp8Experts, Fp8Linear, W4A8Linear
+from octavo.nn import Fp8Experts, Fp8Linear, QuantizedExperts, QuantizedLinear, W4A8Linear
 from support import FP8, assert_same_bits
 
 
-def experts(device="cpu", gated=True, **options):
+def dense(form, group_size=None, device="cpu", **options):
+    """Its rows are not a multiple of 16 bytes long, so on a GPU they are padded."""
+    weight = octavo.quantize_weight(torch.randn(72, 200) / 14, form, group_size=group_size)
+    return QuantizedLinear(weight, torch.randn(72), **options).to(device)
+
+
+def experts(device="cpu", gated=True, form=None, **options):
     gate_up, down = torch.randn(4, (1 + gated) * 64, 200) / 14, torch.randn(4, 200, 64) / 8
+    if form:
+        stacks = (octavo.quantize_weight(each, form) for each in (gate_up, down))
+        return QuantizedExperts(*stacks, **options).to(device)
     weights = (octavo.quantize(each.to(device), (128, 128)) for each in (gate_up, down))
     return Fp8Experts.from_quantized(*weights, **options)
 
@@ -42,13 +53,17 @@ KINDS = {
         partial(experts, activation=gelu_gate),
         partial(Fp8Experts, 4, 200, 64, activation=gelu_gate),
     ),
+    # A general layer has no blank form, so another one takes the state dict.
+    "int8": (partial(dense, "int8"),) * 2,
+    "weight_only": (partial(dense, "fp8", 32, input_format="none"),) * 2,
+    "int8_experts": (partial(experts, form="int8"),) * 2,
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def inputs_for(layer, device, dtype=torch.float32):
     x = torch.randn(5, 200, device=device, dtype=dtype)
-    return (x, *routing(device)) if isinstance(layer, Fp8Experts) else (x,)
+    return (x, *routing(device)) if isinstance(layer, QuantizedExperts) else (x,)
 
 
 def test_state_dicts_have_the_published_names():
@@ -59,6 +74,43 @@ def test_state_dicts_have_the_published_names():
     assert names["experts"] == {
         name + end for name in ("gate_up_proj", "down_proj") for end in ("", "_scale_inv")
     }
+    assert names["int8"] == names["weight_only"] == {"weight", "weight_scale", "bias"}
+    assert names["int8_experts"] == {name.removesuffix("_inv") for name in names["experts"]}
+
+
+@each_kind
+def test_state_dicts_hold_no_padding_and_no_kernels_order(device, kind):
+    for name, tensor in KINDS[kind][0]().to(device).state_dict().items():
+        assert tensor.is_contiguous(), name
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes, name
+
+
+@pytest.mark.parametrize("kind", ["fp8", "w4a8", "int8", "weight_only"])
+def test_a_layer_with_unquantised_inputs_multiplies_its_weights_as_they_are(device, kind):
+    weight = KINDS[kind][0]().to(device).quantized
+    make = {"fp8": Fp8Linear.from_quantized, "w4a8": W4A8Linear.from_quantized}
+    layer = make.get(kind, QuantizedLinear)(weight, input_format="none")
+    x = torch.randn(5, 200, device=device)
+    want = x.double() @ octavo.dequantize(weight).double().T
+    assert (layer(x) - want).norm() < 4e-3 * want.norm()  # INT8 inputs would give 6e-3.
+
+
+@pytest.mark.parametrize("form", ["fp8", "int8"])
+def test_a_general_layer_shares_its_weight_and_is_linear(device, form):
+    weight = octavo.quantize_weight(torch.randn(72, 200, device=device), form)
+    x, bias = torch.randn(5, 200, device=device), torch.randn(72, device=device)
+    layer = QuantizedLinear(weight, bias)
+    assert layer.quantized.codes.data_ptr() == weight.codes.data_ptr()
+    assert_same_bits(layer(x), octavo.linear(x, weight, bias))
+
+
+@pytest.mark.gpu
+def test_rows_are_aligned_once_when_they_reach_a_gpu():
+    moved, loaded = dense("int8", device="cuda"), dense("int8", device="meta")
+    loaded.load_state_dict(moved.state_dict(), assign=True)
+    for layer in (moved, loaded):
+        assert layer.weight.stride() == (208, 1)
+        assert layer.quantized.codes is layer.weight
 
 
 @pytest.mark.parametrize(("kind", "error"), [(Fp8Linear, 0.045), (W4A8Linear, 0.11)])
@@ -132,8 +184,18 @@ def test_loading_refuses_4_bit_weights_that_overflow():
         ({"activation": torch.relu, "gated": False}, torch.relu),
     ],
 )
-def test_experts_compute_their_definition(device, options, activation):
-    layer = experts(device, **options)
+@pytest.mark.parametrize(
+    ("form", "input_format", "error"),
+    [
+        (None, None, 0.08),
+        (None, "none", 0.01),
+        ("fp8", None, 0.08),
+        ("int8", None, 0.03),
+        ("int8", "none", 0.01),
+    ],
+)
+def test_experts_compute_their_definition(device, options, activation, form, input_format, error):
+    layer = experts(device, form=form, input_format=input_format, **options)
     x, ids, weights = inputs_for(layer, device)
     first, second = map(octavo.dequantize, layer.quantized)
     want = torch.zeros_like(x)
@@ -142,7 +204,7 @@ def test_experts_compute_their_definition(device, options, activation):
             want[token] += (
                 weights[token, choice] * second[expert] @ activation(first[expert] @ x[token])
             )
-    assert ((layer(x, ids, weights) - want).norm(dim=1) <= 0.08 * want.norm(dim=1)).all()
+    assert ((layer(x, ids, weights) - want).norm(dim=1) <= error * want.norm(dim=1)).all()
 
 
 @each_kind
@@ -169,6 +231,13 @@ def test_a_graph_follows_new_inputs(kind):
     assert_same_bits(replayed, layer(*inputs))
 
 
+def test_the_example_of_the_formats(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "formats.py"))
+    errors = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert [0.02 < error < 0.045 for error in errors[:4]] == [True] * 4
+    assert [0.002 < error < 0.012 for error in errors[4:]] == [True] * 2
+
+
 def test_bad_arguments_are_named():
     weight = octavo.quantize(torch.ones(2, 8, 128), (128, 128))
     with pytest.raises(ValueError, match="weight: expected 2 axes"):
@@ -177,6 +246,12 @@ def test_bad_arguments_are_named():
         Fp8Linear.from_quantized(octavo.quantize(torch.ones(8, 128)), torch.ones(9))
     with pytest.raises(TypeError, match="weight: expected an Int4Weight"):
         W4A8Linear.from_quantized(weight)
+    with pytest.raises(TypeError, match=r"weight: expected a Weight, .* got QuantizedTensor"):
+        QuantizedLinear(weight)
+    with pytest.raises(TypeError, match=r"gate_up: expected a Weight, .* got QuantizedTensor"):
+        QuantizedExperts(weight, weight)
+    with pytest.raises(ValueError, match=r"input_format: expected 'none' or .* got 'bf16'"):
+        Fp8Linear(8, 8, input_format="bf16")
     with pytest.raises(ValueError, match="gate_up: expected shape"):
         Fp8Experts.from_quantized(weight, weight)
     with pytest.raises(ValueError, match="activation: expected one"):

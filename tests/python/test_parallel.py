@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from octavo.nn import Fp8Experts, Fp8Linear, W4A8Linear
+from octavo.nn import Fp8Experts, Fp8Linear, QuantizedExperts, QuantizedLinear, W4A8Linear
 from octavo.parallel import column_parallel, expert_parallel, row_parallel, shard
 from support import assert_exact, assert_same_bits, operands
 
@@ -24,11 +24,15 @@ def share_of(values, dim, rank, world_size, parts=1):
     parts=st.integers(1, 2),
     dim=st.integers(-3, 2),
     block=st.sampled_from([(128, 128), (1, None), (None, None), (64, 200)]),
+    form=st.sampled_from([None, "fp8", "int8"]),
 )
-def test_fp8_shares_keep_every_value_and_one_block(device, width, world_size, parts, dim, block):
+def test_8_bit_shares_keep_every_value_and_one_block(
+    device, width, world_size, parts, dim, block, form
+):
     shape = [2, 130, 140]
     shape[dim] = (2 if dim % 3 == 0 else width) * world_size * parts
-    whole = octavo.quantize(torch.randn(shape, device=device), block)
+    x = torch.randn(shape, device=device)
+    whole = octavo.quantize_weight(x, form, group_size=block) if form else octavo.quantize(x, block)
     shares = [shard(whole, dim, rank, world_size, parts=parts) for rank in range(world_size)]
     assert len({each.block for each in shares}) == 1
     for rank, each in enumerate(shares):
@@ -36,8 +40,11 @@ def test_fp8_shares_keep_every_value_and_one_block(device, width, world_size, pa
             octavo.dequantize(each),
             share_of(octavo.dequantize(whole), dim, rank, world_size, parts),
         )
-        assert each.codes.is_contiguous()
-        assert each.codes.untyped_storage().nbytes() == each.codes.nbytes
+        assert type(each) is type(whole)
+        experts, n, k = each.shape
+        pitch = k + -k % 16 if form and device == "cuda" else k  # A Weight aligns its rows.
+        assert each.codes.is_contiguous() or pitch != k
+        assert each.codes.untyped_storage().nbytes() == experts * n * pitch
 
 
 @pytest.mark.parametrize(("width", "block"), [(192, 64), (96, 32), (576, 64), (256, 128)])
@@ -81,6 +88,7 @@ def _two_ranks(rank, meeting_place):
             Fp8Linear.from_linear(plain),
             W4A8Linear.from_linear(plain),
             W4A8Linear.from_linear(plain, None),
+            QuantizedLinear(octavo.quantize_weight(plain.weight, "int8"), plain.bias),
         ):
             want = layer(x)
             assert_same_bits(column_parallel(layer, parts=2)(x), share_of(want, 1, rank, 2, 2))
@@ -92,11 +100,21 @@ def _two_ranks(rank, meeting_place):
             octavo.quantize(torch.randn(shape) / 16, block)
             for shape, block in zip(shapes, [(128, 128), (128, 64)], strict=True)
         ]
-        layer = Fp8Experts.from_quantized(*weights, limit=2.0)
+        stacks = [octavo.quantize_weight(torch.randn(shape) / 16, "int8") for shape in shapes]
         routing = torch.randn(7, 6).topk(3)
         inputs = x, routing.indices, routing.values
-        for sharded in (expert_parallel(layer), row_parallel(layer)):
-            torch.testing.assert_close(sharded(*inputs), layer(*inputs))
+        for layer in (
+            Fp8Experts.from_quantized(*weights, limit=2.0),
+            QuantizedExperts(*stacks, input_format="none"),
+        ):
+            for sharded in (expert_parallel(layer), row_parallel(layer)):
+                torch.testing.assert_close(sharded(*inputs), layer(*inputs))
+
+        # A share keeps the layer's input_format.
+        layer = Fp8Linear.from_linear(plain, input_format="none")
+        want = layer(x)
+        assert_same_bits(column_parallel(layer)(x), share_of(want, 1, rank, 2))
+        torch.testing.assert_close(row_parallel(layer)(share_of(x, 1, rank, 2)), want)
     dist.destroy_process_group()
 
 

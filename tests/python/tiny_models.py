@@ -24,7 +24,7 @@ CONFIGS = {
     | {"topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 128, "kv_lora_rank": 128}
     | {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32},
 }
-QUANTIZED = (octavo.nn.Fp8Linear, octavo.nn.W4A8Linear, octavo.nn.Fp8Experts)
+QUANTIZED = (octavo.nn.QuantizedLinear, octavo.nn.QuantizedExperts)
 
 
 def make(kind, **changes):
@@ -58,11 +58,15 @@ def quantized_layers(model):
     return {name: each for name, each in model.named_modules() if isinstance(each, QUANTIZED)}
 
 
+def input_formats(model):
+    return {each.input_format for each in quantized_layers(model).values()}
+
+
 def twin(model, original):
     """The original, with the quantised model's weights dequantised into it."""
     result = copy.deepcopy(original)
     for name, layer in quantized_layers(model).items():
-        if isinstance(layer, octavo.nn.Fp8Experts):
+        if isinstance(layer, octavo.nn.QuantizedExperts):
             module = result.get_submodule(name)
             for parameter, weight in zip(module.parameters(), layer.quantized, strict=True):
                 parameter.data.copy_(octavo.dequantize(weight))

@@ -8,12 +8,21 @@ import torch
 from rich.console import Console
 
 from octavo import _devices, _native
+from octavo._operands import INPUT_FORMATS
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
     return int(text)
+
+
+def add_input_format(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--input-format",
+        choices=INPUT_FORMATS,
+        help=f"what activations may be quantised to (default: {default})",
+    )
 
 
 def console() -> Console:

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=FORMATS, help="quantise an unquantised model as it loads"
     )
+    common.add_input_format(parser, "what the model's config says")
     parser.add_argument(
         "--max-tokens", type=common.positive, default=128, help="default: %(default)s"
     )
@@ -30,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = octavo.from_pretrained(args.model, device=args.device, format=args.format)
+    model = octavo.from_pretrained(
+        args.model, device=args.device, format=args.format, input_format=args.input_format
+    )
     if not model.can_generate():
         raise ValueError(
             f"{args.model}: expected a model that generates text, got {type(model).__name__}"

@@ -28,13 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=common.positive,
         help="the side of FP8's blocks (default: 128, or 64 or 32 where that divides evenly)",
     )
+    common.add_input_format(parser, "the 8-bit type that goes with the weights")
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint at OUT")
 
 
 def run(args: argparse.Namespace) -> None:
     check_replaceable(args.out, Path(args.model), args.overwrite)  # Before a long download.
     checkpoint = Checkpoint(args.model)
-    job = Quantization(checkpoint, args.format, args.skip, args.block)
+    job = Quantization(checkpoint, args.format, args.skip, args.block, args.input_format)
     output = common.console()
     count = len(checkpoint.files.entries)
     done: list[str] = []
@@ -55,7 +56,8 @@ def run(args: argparse.Namespace) -> None:
         job.write(folder, common.best_device(), report)
 
     worst = max(errors, key=errors.__getitem__)
-    blocks = f" in {job.recipe.block} x {job.recipe.block} blocks" if args.format == "fp8" else ""
+    side = job.recipe.block
+    blocks = f" in {side} x {side} blocks" if side else ""
     size = sum(path.stat().st_size for path in args.out.expanduser().glob("*.safetensors"))
     mean = sum(errors.values()) / len(errors)
     output.print(f"Quantised {len(errors)} weights to {args.format}{blocks}")

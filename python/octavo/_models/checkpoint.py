@@ -10,12 +10,14 @@ from octavo._arguments import resolve_block
 from octavo._int4.weight import STORED_NAMES, Int4Weight
 from octavo._models import files, scheme, skeleton
 from octavo._models.layers import unstacked
+from octavo._operands import AnyWeight, InputFormat
 from octavo._quantize import QuantizedTensor
+from octavo._regrid import BlockScaled
 from octavo._scales import scales_shape
+from octavo._weight import CODE_TYPES, SCALE_TYPES, Weight
 
-Stored = Tensor | QuantizedTensor | Int4Weight
+Stored = Tensor | AnyWeight
 
-_SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
 _MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
@@ -27,7 +29,10 @@ class Checkpoint:
         self.folder = files.find_folder(source)
         self.config_path = self.folder / "config.json"
         self.config = files.read_json(self.config_path)
-        self._blocks = scheme.fp8_blocks(self.config_path, self.config)
+        self._schemes = scheme.schemes(self.config_path, self.config)
+        self._formats = {
+            CODE_TYPES[each.format]: each.format for each in self._schemes if each.block is not None
+        }
         self.files = files.TensorFiles(self.folder)
         self.model = skeleton.build(self.config_path, self.config, dtype)
         self.keys = skeleton.model_names(self.model, self.files.entries)
@@ -35,7 +40,12 @@ class Checkpoint:
     @property
     def is_quantized(self) -> bool:
         entries = self.files.entries.items()
-        return any(key.endswith(".qweight") or entry.is_fp8 for key, entry in entries)
+        return any(key.endswith(".qweight") or self._is_codes(entry) for key, entry in entries)
+
+    def input_format(self, weight: AnyWeight) -> InputFormat | None:
+        """What the config says. Where its groups differ, unquantised inputs suit them all."""
+        said = {each.input_format for each in self._schemes if each.format == format_of(weight)}
+        return "none" if len(said) > 1 else next(iter(said), None)
 
     def has(self, name: str) -> bool:
         return name in self.keys or _sibling(name, "qweight") in self.keys
@@ -47,7 +57,7 @@ class Checkpoint:
     def holds_codes(self, name: str) -> bool:
         if name not in self.keys:
             return self.has(name)
-        return self.files.entries[self.keys[name]].is_fp8
+        return self._is_codes(self.files.entries[self.keys[name]])
 
     def expert_weight(self, experts: str, expert: int, projection: str) -> str:
         """The name of one expert's weight, where they are stored one by one."""
@@ -71,25 +81,30 @@ class Checkpoint:
         else:
             tensor = self._shaped(name, shape, device)
         is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
-        if not is_fp8 and (scales is None or not self._blocks):
-            return tensor
-        if tensor.dtype != torch.float8_e4m3fn:
-            raise self.refusal(name, f"float8_e4m3fn codes, got {tensor.dtype}")
-        if not self._blocks:
+        if not self._formats and is_fp8:
             raise self.refusal(
                 name,
                 f"no FP8 codes, as {self.config_path.name} has no quantization_config for them",
             )
+        if tensor.dtype not in self._formats:
+            if not is_fp8 and (scales is None or not self._formats):
+                return tensor
+            types = " or ".join(str(each).removeprefix("torch.") for each in self._formats)
+            raise self.refusal(name, f"{types} codes, got {tensor.dtype}")
         if scales is None:
             raise self.refusal(
                 name, f"its scales in {self.keys[name]}_scale_inv or _scale, but they are missing"
             )
-        return self._with_scales(tensor, scales)
+        return self._with_scales(tensor, scales, transposed)
 
     def refusal(self, name: str, expected: str) -> ValueError:
         key = self.keys.get(name, name)
         path = self.files.entries[key].path if name in self.keys else self.files.source
         return ValueError(f"{path}: {key}: expected {expected}")
+
+    def _is_codes(self, entry: files.Entry) -> bool:
+        """Integers have other uses, so only the config can make them codes."""
+        return entry.dtype.startswith("F8") or (entry.dtype == "I8" and torch.int8 in self._formats)
 
     def _scales_of(self, name: str) -> str | None:
         return next(
@@ -117,23 +132,27 @@ class Checkpoint:
             raise self.refusal(name, "this tensor, but it is missing")
         return self.files.read(self.keys[name]).to(device, copy=True)
 
-    def _with_scales(self, codes: Tensor, name: str) -> QuantizedTensor:
+    def _with_scales(self, codes: Tensor, name: str, transposed: bool) -> BlockScaled:
         scales = self._tensor(name, torch.device("cpu"))
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
-        if scales.dtype not in _SCALE_TYPES:
+        if scales.dtype not in SCALE_TYPES:
             raise self.refusal(name, f"fp32, bf16, fp16 or e8m0, got {scales.dtype}")
         scales = scales.float()
         if not scales.isfinite().all():
             raise self.refusal(name, "finite scales, got NaN or infinity")
+        format = self._formats[codes.dtype]
+        blocks = [each.block for each in self._schemes if each.format == format and each.block]
+        if transposed:  # Its channels may be its columns.
+            blocks += [block[::-1] for block in blocks]
         shapes = []
-        for stored in self._blocks:
+        for stored in dict.fromkeys(blocks):
             block = resolve_block(stored, codes.shape)
             shapes.append(shape := scales_shape(codes.shape, block))
             # Writers drop axes of length 1, or give a lone scale one.
             lean = scales.squeeze().shape == tuple(size for size in shape if size != 1)
             if list(scales.shape) == shape or (lean and scales.dim() != len(shape)):
-                return QuantizedTensor(codes, scales.view(shape).to(codes.device), block)
+                return _scaled(format, codes, scales.view(shape).to(codes.device), block)
         raise self.refusal(name, f"shape {' or '.join(map(str, shapes))}, got {list(scales.shape)}")
 
     def _read_int4(self, name: str, shape: Sequence[int], device: torch.device) -> Int4Weight:
@@ -158,6 +177,19 @@ class Checkpoint:
         if not weight.scales.isfinite().all():
             raise self.refusal(_sibling(name, "s1_scales"), "finite scales, got NaN or infinity")
         return weight
+
+
+def format_of(weight: AnyWeight) -> str:
+    if isinstance(weight, Weight):
+        return weight.format
+    return "qserve" if isinstance(weight, Int4Weight) else "fp8"
+
+
+def _scaled(format: str, codes: Tensor, scales: Tensor, block: tuple[int, int]) -> BlockScaled:
+    """Callers rely on FP8 checkpoints giving `Fp8Linear` and `Fp8Experts`, which hold this type."""
+    if codes.dtype == torch.float8_e4m3fn:
+        return QuantizedTensor(codes, scales, block)
+    return Weight(format, codes, scales, block)
 
 
 def _sibling(weight: str, name: str) -> str:

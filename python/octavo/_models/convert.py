@@ -9,15 +9,20 @@ from torch import nn
 from octavo._arguments import wrong_type
 from octavo._models import layers, survey
 from octavo._models.recipe import Format, Recipe
+from octavo._operands import InputFormat
 from octavo.nn._frozen import FrozenModule
-from octavo.nn._linear import linear_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 @torch.no_grad()
 def convert(
-    model: Model, format: Format = "fp8", *, skip: Sequence[str] = (), block: int | None = None
+    model: Model,
+    format: Format = "fp8",
+    *,
+    skip: Sequence[str] = (),
+    block: int | None = None,
+    input_format: InputFormat | None = None,
 ) -> Model:
     """Replaces the model's `Linear`, `Conv1D` and experts modules with quantised ones, in place.
 
@@ -25,10 +30,14 @@ def convert(
     by other modules. If any layer is refused, the model is unchanged.
 
     Args:
+        format: `"fp8"` has a scale for each square block, and `"fp8-channel"` and `"int8"` have one
+            for each channel. `"w4a8"` is QServe's 4-bit format.
         skip: More modules to leave alone, by any run of parts of their names, such as `self_attn`,
             `layers.0` or `vision*`. Stacked experts are one module.
         block: The side of FP8's blocks. By default the largest of 128, 64 and 32 that divides every
             matrix, or else 128.
+        input_format: As in `octavo.linear`. By default it is the 8-bit type that goes with the
+            weights. The model's config records it.
     """
     if not isinstance(model, nn.Module):
         raise wrong_type("model", "a torch.nn.Module", model)
@@ -37,7 +46,7 @@ def convert(
     chosen = survey.worth_quantizing(model, skip)
     if not chosen:
         raise ValueError("model: expected layers to quantise inside it, but found none")
-    recipe = Recipe.of(format, block, chosen.values())
+    recipe = Recipe.of(format, block, input_format, chosen.values())
     config = recipe.config(model, chosen)
     made: dict[nn.Module, nn.Module] = {}
     for name, module in chosen.items():
@@ -55,13 +64,13 @@ def _quantized(name: str, module: nn.Module, recipe: Recipe) -> nn.Module:
     if any(weight.is_meta for weight in weights.values()):
         raise ValueError(f"{name}: expected weights with values, got them on the meta device")
     if survey.is_linear(module):
-        weight = weights["weight"].mT if survey.is_conv1d(module) else weights["weight"]
-        return layers.linear_for(module, recipe.matrix(name, weight), weights.get("bias"))
+        return recipe.linear(name, weights["weight"], weights.get("bias"), survey.is_conv1d(module))
     stacks = layers.stacked_names(module)
-    if recipe.format == "fp8":
-        return layers.fp8_experts_for(module, *(recipe.fp8(name, weights[each]) for each in stacks))
+    if recipe.makes_stacks:
+        gate_up, down = (recipe.stack(name, weights[each]) for each in stacks)
+        return layers.experts_for(module, gate_up, down, recipe.input_format)
     experts: list[dict[str, nn.Module]] = [{} for _ in weights["down_proj"]]
     for stack in stacks:
         for expert, projection, matrix in layers.unstacked(stack, weights[stack]):
-            experts[expert][projection] = linear_of(recipe.matrix(name, matrix))
+            experts[expert][projection] = recipe.linear(name, matrix)
     return layers.looped_experts_for(module, experts)

@@ -51,7 +51,8 @@ def read_json(path: Path) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Entry:
     path: Path
-    is_fp8: bool
+    dtype: str
+    """As safetensors names it."""
 
 
 class TensorFiles:
@@ -74,7 +75,7 @@ class TensorFiles:
                     raise ValueError(
                         f"{path}: {key}: expected once, but {self.entries[key].path} has it too"
                     )
-                self.entries[key] = Entry(path, file.get_slice(key).get_dtype().startswith("F8"))
+                self.entries[key] = Entry(path, file.get_slice(key).get_dtype())
         for key, path in listed.items():
             if key not in self.entries:
                 raise ValueError(f"{path}: {key}: expected here as {INDEX} says, but it is missing")

@@ -1,4 +1,4 @@
-"""The layer that stands in for a module, given its quantised weights."""
+"""The layer that stands in for a module of experts, and the names of its weights."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -7,21 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from octavo._int4.weight import Int4Weight
-from octavo._models.survey import is_conv1d
-from octavo._quantize import QuantizedTensor
-from octavo.nn import Fp8Experts
-from octavo.nn._experts import Activation, LoopedExperts
-from octavo.nn._linear import Fp8Conv1D, linear_of
-
-
-def linear_for(
-    module: nn.Module, weight: QuantizedTensor | Int4Weight, bias: Tensor | None
-) -> nn.Module:
-    """`weight` is `[N, K]`."""
-    if is_conv1d(module) and isinstance(weight, QuantizedTensor):
-        return Fp8Conv1D(weight, bias)
-    return linear_of(weight, bias)
+from octavo._operands import InputFormat
+from octavo._regrid import BlockScaled
+from octavo.nn import QuantizedExperts
+from octavo.nn._experts import Activation, LoopedExperts, experts_of
 
 
 def stacked_names(experts: nn.Module) -> tuple[str, str]:
@@ -41,14 +30,14 @@ def unstacked(stacked_name: str, stack: Tensor) -> Iterator[tuple[int, str, Tens
             yield expert, name, matrix
 
 
-def fp8_experts_for(
-    module: nn.Module, gate_up: QuantizedTensor, down: QuantizedTensor
-) -> Fp8Experts:
+def experts_for(
+    module: nn.Module, gate_up: BlockScaled, down: BlockScaled, input_format: InputFormat | None
+) -> QuantizedExperts:
     activation = _ModelsActivation(module)
     limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None)
     if module.has_gate and _is_silu_gate(activation, limit):
-        return Fp8Experts.from_quantized(gate_up, down, limit=limit)
-    return Fp8Experts.from_quantized(gate_up, down, activation=activation)
+        return experts_of(gate_up, down, limit=limit, input_format=input_format)
+    return experts_of(gate_up, down, activation=activation, input_format=input_format)
 
 
 def looped_experts_for(module: nn.Module, experts: Sequence[dict[str, nn.Module]]) -> LoopedExperts:

@@ -11,11 +11,12 @@ from octavo._arguments import FLOATS, check_choice
 from octavo._devices import best_device
 from octavo._int4.weight import Int4Weight
 from octavo._models import files, layers, skeleton, survey
-from octavo._models.checkpoint import Checkpoint, Stored
+from octavo._models.checkpoint import Checkpoint, Stored, format_of
 from octavo._models.convert import convert
 from octavo._models.recipe import FORMATS, Format
-from octavo._quantize import QuantizedTensor, dequantize
-from octavo._regrid import joined, transposed
+from octavo._operands import INPUT_FORMATS, AnyWeight, InputFormat
+from octavo._quantize import dequantize
+from octavo._regrid import BlockScaled, stacked, transposed
 from octavo.nn._linear import linear_of
 
 
@@ -25,8 +26,9 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | None = None,
     format: Format | None = None,
+    input_format: InputFormat | None = None,
 ) -> Any:
-    """Loads a block-FP8, compressed-tensors FP8 or QServe checkpoint as a transformers model.
+    """Loads a block-FP8, compressed-tensors FP8 or INT8, or QServe checkpoint into transformers.
 
     Only safetensors files are read, and no code from the checkpoint is run.
 
@@ -35,21 +37,30 @@ def from_pretrained(
         device: By default the best one present.
         dtype: That of the activations and the unquantised weights. By default the config's.
         format: Quantises an unquantised checkpoint, as `convert` does, once it is loaded.
+        input_format: As in `octavo.linear`. By default it is what the checkpoint's config says,
+            which is `"none"` where only the weights are quantised.
     """
     check_choice("dtype", dtype, (*FLOATS, None))
     check_choice("format", format, (*FORMATS, None))
+    check_choice("input_format", input_format, (*INPUT_FORMATS, None))
     checkpoint = Checkpoint(source, dtype)
     if format and checkpoint.is_quantized:
         raise ValueError(f"format: expected None, as {checkpoint.folder} is already quantised")
     if not format and not checkpoint.is_quantized:
-        raise ValueError(f"format: expected fp8 or w4a8, as {checkpoint.folder} is not quantised")
-    model = _Loader(checkpoint, best_device() if device is None else torch.device(device)).load()
-    return convert(model, format) if format else model
+        raise ValueError(
+            f"format: expected {' or '.join(FORMATS)}, as {checkpoint.folder} is not quantised"
+        )
+    place = best_device() if device is None else torch.device(device)
+    model = _Loader(checkpoint, place, input_format).load()
+    return convert(model, format, input_format=input_format) if format else model
 
 
 class _Loader:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, input_format: InputFormat | None
+    ) -> None:
         self._checkpoint, self._model, self._device = checkpoint, checkpoint.model, device
+        self._asked = input_format
 
     def load(self) -> Any:
         checkpoint, model = self._checkpoint, self._model
@@ -82,10 +93,10 @@ class _Loader:
         blank = dict(module.named_parameters())
         weight = self._weight(f"{name}.weight", blank["weight"])
         assert not isinstance(weight, Tensor)
-        if survey.is_conv1d(module) and isinstance(weight, QuantizedTensor):
+        if survey.is_conv1d(module) and isinstance(weight, BlockScaled):
             weight = transposed(weight)
         bias = self._plain(f"{name}.bias", blank["bias"]) if "bias" in blank else None
-        return layers.linear_for(module, weight, bias)
+        return linear_of(weight, bias, self._input_format(weight), survey.is_conv1d(module))
 
     def _experts(self, name: str, module: nn.Module) -> nn.Module | None:
         checkpoint, stacks = self._checkpoint, layers.stacked_names(module)
@@ -98,21 +109,39 @@ class _Loader:
                 self._weight(f"{name}.{each}", blank)
                 for each, blank in zip(stacks, blanks, strict=True)
             )
-            if isinstance(gate_up, QuantizedTensor) and isinstance(down, QuantizedTensor):
-                return layers.fp8_experts_for(module, gate_up, down)
-            return None
+            return self._grouped(module, gate_up, down)
         firsts, downs = (
             self._one_by_one(f"{name}.{each}", blank)
             for each, blank in zip(stacks, blanks, strict=True)
         )
-        fp8 = _stacked_fp8(firsts), _stacked_fp8(downs)
-        if fp8[0] is not None and fp8[1] is not None:
-            return layers.fp8_experts_for(module, fp8[0], fp8[1])
+        if (layer := self._grouped(module, _stacked(firsts), _stacked(downs))) is not None:
+            return layer
+        dtype = blanks[0].dtype
         experts = [
-            {each: _any_linear(weight, blanks[0].dtype) for each, weight in (first | down).items()}
+            {each: self._any_linear(weight, dtype) for each, weight in (first | down).items()}
             for first, down in zip(firsts, downs, strict=True)
         ]
         return layers.looped_experts_for(module, experts)
+
+    def _grouped(
+        self, module: nn.Module, gate_up: Stored | None, down: Stored | None
+    ) -> nn.Module | None:
+        """None unless a grouped kernel takes both stacks."""
+        if not isinstance(gate_up, BlockScaled) or not isinstance(down, BlockScaled):
+            return None
+        if format_of(gate_up) != format_of(down):
+            return None
+        return layers.experts_for(module, gate_up, down, self._input_format(down))
+
+    def _any_linear(self, weight: Stored, dtype: torch.dtype) -> nn.Module:
+        if not isinstance(weight, Tensor):
+            return linear_of(weight, None, self._input_format(weight))
+        layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        layer.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
+        return layer
+
+    def _input_format(self, weight: AnyWeight) -> InputFormat | None:
+        return self._asked or self._checkpoint.input_format(weight)
 
     def _one_by_one(self, name: str, blank: Tensor) -> list[dict[str, Stored]]:
         """Each expert's share of a stacked tensor."""
@@ -181,20 +210,10 @@ def _values(weight: Stored, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype) if isinstance(weight, Tensor) else dequantize(weight, dtype)
 
 
-def _stacked_fp8(experts: list[dict[str, Stored]]) -> QuantizedTensor | None:
-    """None unless all are FP8, with one block."""
+def _stacked(experts: list[dict[str, Stored]]) -> BlockScaled | None:
+    """None unless all have one format and one block."""
     weights = [weight for each in experts for weight in each.values()]
-    fp8 = [weight for weight in weights if isinstance(weight, QuantizedTensor)]
-    if len(fp8) < len(weights) or len({weight.block for weight in fp8}) > 1:
+    scaled = [weight for weight in weights if isinstance(weight, BlockScaled)]
+    if len(scaled) < len(weights) or len({(format_of(each), each.block) for each in scaled}) > 1:
         return None
-    tall = joined(fp8, -2)
-    codes, scales = (part.unflatten(0, (len(experts), -1)) for part in (tall.codes, tall.scales))
-    return QuantizedTensor(codes, scales, tall.block)
-
-
-def _any_linear(weight: Stored, dtype: torch.dtype) -> nn.Module:
-    if not isinstance(weight, Tensor):
-        return linear_of(weight)
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
-    return layer
+    return stacked(scaled, len(experts))

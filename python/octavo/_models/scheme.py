@@ -1,10 +1,27 @@
 """Reads a `quantization_config`. Which layers are quantised is left to the tensors to say."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from octavo._operands import InputFormat
+
 StoredBlock = tuple[int | None, int | None]
 """`None` stands for a whole axis."""
+
+# What compressed-tensors calls each 8-bit type.
+NUMBER_TYPES: dict[str, InputFormat] = {"float": "fp8", "int": "int8"}
+_LAYOUTS = ("float-quantized", "int-quantized", "naive-quantized")  # Those with a code to a byte.
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One way in which a checkpoint's weights are quantised, and the inputs that go with it."""
+
+    format: str
+    block: StoredBlock | None
+    """`None` for packed weights, whose tensors say the rest."""
+    input_format: InputFormat | None
 
 
 class _Section:
@@ -35,42 +52,61 @@ class _Section:
         raise self.refusal(key, "two positive sizes")
 
 
-def fp8_blocks(path: Path, config: dict[str, Any], prefix: str = "") -> list[StoredBlock]:
-    """The blocks that the checkpoint's FP8 weights may have. Refuses what Octavo cannot run."""
-    blocks = []
+def schemes(path: Path, config: dict[str, Any], prefix: str = "") -> list[Scheme]:
+    """Those that the checkpoint's weights may follow. Refuses what Octavo cannot run."""
+    found = []
     for key, value in config.items():
         if key == "quantization_config" and value is not None:
-            blocks += _blocks_of(_Section(path, prefix + key, value))
+            section = _Section(path, prefix + key, value)
+            found += _READERS[section.choice("quant_method", *_READERS)](section)
         elif isinstance(value, dict):
             # A part of the model, such as `text_config`, may have its own.
-            blocks += fp8_blocks(path, value, f"{prefix}{key}.")
-    return blocks
+            found += schemes(path, value, f"{prefix}{key}.")
+    return found
 
 
-def _blocks_of(section: _Section) -> list[StoredBlock]:
-    method = section.choice("quant_method", "fp8", "compressed-tensors", "qoq")
-    if method == "qoq":
-        section.choice("wbits", 4, None)
-        section.choice("group_size", 128, -1, None)
-        return []
-    if method == "fp8":
-        section.choice("fmt", "e4m3", None)
-        section.choice("expert_dtype", "fp8", None)
-        by_tensor = section.content.get("weight_block_size") is None
-        return [(None, None) if by_tensor else section.block("weight_block_size")]
-    section.choice("format", "float-quantized", "naive-quantized", "mixed-precision")
+def _read_fp8(section: _Section) -> list[Scheme]:
+    section.choice("fmt", "e4m3", None)
+    section.choice("expert_dtype", "fp8", None)
+    by_tensor = section.content.get("weight_block_size") is None
+    return [Scheme("fp8", (None, None) if by_tensor else section.block("weight_block_size"), "fp8")]
+
+
+def _read_qserve(section: _Section) -> list[Scheme]:
+    section.choice("wbits", 4, None)
+    section.choice("group_size", 128, -1, None)
+    return [Scheme("qserve", None, "none" if section.content.get("abits") == 16 else None)]
+
+
+def _read_compressed_tensors(section: _Section) -> list[Scheme]:
+    section.choice("format", *_LAYOUTS, "mixed-precision")
     section.choice("transform_config", {}, None)
     if section.content.get("sparsity_config"):
         section.section("sparsity_config").choice("format", "dense")
     groups = section.section("config_groups")
-    return [_block_of(groups.section(name).section("weights")) for name in groups.content]
+    return [_read_group(groups.section(name)) for name in groups.content]
 
 
-def _block_of(weights: _Section) -> StoredBlock:
-    weights.choice("type", "float")
+def _read_group(group: _Section) -> Scheme:
+    weights = group.section("weights")
+    format = NUMBER_TYPES[weights.choice("type", *NUMBER_TYPES)]
     weights.choice("num_bits", 8)
     weights.choice("symmetric", True, None)
+    group.choice("format", *_LAYOUTS, None)
     strategy = weights.choice("strategy", "block", "channel", "tensor")
-    if strategy == "block":
-        return weights.block("block_structure")
-    return (1 if strategy == "channel" else None), None
+    whole_rows = (1 if strategy == "channel" else None), None
+    block = weights.block("block_structure") if strategy == "block" else whole_rows
+    return Scheme(format, block, _input_format(group, format))
+
+
+def _input_format(group: _Section, own: InputFormat) -> InputFormat:
+    """Inputs get their scales as they come, so stored scales and zero points do not matter."""
+    if group.content.get("input_activations") is None:
+        return "none"
+    inputs = group.section("input_activations")
+    if inputs.content.get("num_bits") == 8:
+        return NUMBER_TYPES[inputs.choice("type", *NUMBER_TYPES)]
+    return "none" if inputs.content.get("num_bits") == 16 else own
+
+
+_READERS = {"fp8": _read_fp8, "compressed-tensors": _read_compressed_tensors, "qoq": _read_qserve}

@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from octavo._int4.weight import Int4Weight
 from octavo._models import files, layers, survey
 from octavo._models.checkpoint import Checkpoint
 from octavo._models.recipe import Format, Recipe
-from octavo._quantize import QuantizedTensor, dequantize
-from octavo.nn import W4A8Linear
+from octavo._operands import InputFormat
+from octavo._quantize import dequantize
+from octavo.nn._frozen import stored
 
 Report = Callable[[str, float | None], None]
 """Is told of each tensor that is done, with its relative error if it was quantised."""
@@ -23,7 +23,12 @@ Report = Callable[[str, float | None], None]
 
 class Quantization:
     def __init__(
-        self, checkpoint: Checkpoint, format: Format, skip: Sequence[str], block: int | None
+        self,
+        checkpoint: Checkpoint,
+        format: Format,
+        skip: Sequence[str],
+        block: int | None,
+        input_format: InputFormat | None,
     ) -> None:
         if checkpoint.is_quantized:
             raise ValueError(
@@ -33,20 +38,17 @@ class Quantization:
         if not chosen:
             raise ValueError(f"{checkpoint.folder}: expected layers to quantise, but found none")
         self._checkpoint = checkpoint
-        self.recipe = Recipe.of(format, block, chosen.values())
+        self.recipe = Recipe.of(format, block, input_format, chosen.values())
         self._config = checkpoint.config | {
             "quantization_config": self.recipe.config(checkpoint.model, chosen)
         }
         self._targets: dict[str, tuple[str, torch.Size, bool]] = {}
         for name, module in chosen.items():
-            for stored, blank in self._weights_of(name, module):
-                if stored not in checkpoint.keys:
-                    raise checkpoint.refusal(stored, "this tensor, but it is missing")
-                self._targets[checkpoint.keys[stored]] = (
-                    stored,
-                    blank.shape,
-                    survey.is_conv1d(module),
-                )
+            for weight, blank in self._weights_of(name, module):
+                if weight not in checkpoint.keys:
+                    raise checkpoint.refusal(weight, "this tensor, but it is missing")
+                target = weight, blank.shape, survey.is_conv1d(module)
+                self._targets[checkpoint.keys[weight]] = target
 
     def write(self, out: Path, device: torch.device, report: Report) -> None:
         """config.json comes last, so that nothing loads the folder before it is whole."""
@@ -99,13 +101,9 @@ class Quantization:
             if not isinstance(weight, Tensor) or not weight.is_floating_point():
                 raise self._checkpoint.refusal(name, "floating-point values")
             squares = 0.0
-            for part, matrix in self._matrices(key, name, weight, transposed):
-                quantized = self.recipe.matrix(f"{path}: {key}", matrix)
-                tensors |= {
-                    each: value.cpu().contiguous()
-                    for each, value in _stored(part, quantized).items()
-                }
-                squares += _squared_norm(dequantize(quantized).sub_(matrix))
+            for made, error in self._quantized(f"{path}: {key}", key, name, weight, transposed):
+                tensors |= {each: value.cpu().contiguous() for each, value in made.items()}
+                squares += _squared_norm(error)
             report(key, (squares / (_squared_norm(weight) or 1)) ** 0.5)
         try:
             save_file(tensors, out, metadata={"format": "pt"})
@@ -113,24 +111,22 @@ class Quantization:
             raise OSError(f"{out}: could not be written: {error}") from None
         return {key: tensor.nbytes for key, tensor in tensors.items()}
 
-    def _matrices(
-        self, key: str, name: str, weight: Tensor, transposed: bool
-    ) -> Iterator[tuple[str, Tensor]]:
-        """FP8 keeps a tensor's shape. A 4-bit weight is always one `[N, K]` matrix."""
-        if self.recipe.format == "fp8":
-            yield key, weight
-        elif weight.dim() == 2:
-            yield key, weight.mT if transposed else weight
+    def _quantized(
+        self, place: str, key: str, name: str, weight: Tensor, transposed: bool
+    ) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
+        """The tensors that stand for each part of a weight, and their difference from it."""
+        if weight.dim() == 2:
+            layer = self.recipe.linear(place, weight, conv1d=transposed)
+            error = dequantize(layer.quantized).sub_(weight.mT if transposed else weight)
+            yield layer.state_dict(prefix=key.removesuffix("weight")), error
+        elif self.recipe.stores_stacks:
+            stack = self.recipe.stack(place, weight)
+            yield stored(key, stack), dequantize(stack).sub_(weight)
         else:
-            module, _, stack = name.rpartition(".")
-            for expert, projection, matrix in layers.unstacked(stack, weight):
-                yield f"{module}.{expert}.{projection}.weight", matrix
-
-
-def _stored(key: str, weight: QuantizedTensor | Int4Weight) -> dict[str, Tensor]:
-    if isinstance(weight, QuantizedTensor):
-        return {key: weight.codes, f"{key}_scale_inv": weight.scales}
-    return W4A8Linear.from_quantized(weight).state_dict(prefix=key.removesuffix("weight"))
+            module, _, stacked_name = name.rpartition(".")
+            for expert, projection, matrix in layers.unstacked(stacked_name, weight):
+                part = f"{module}.{expert}.{projection}.weight"
+                yield from self._quantized(place, part, part, matrix, False)
 
 
 def _squared_norm(values: Tensor) -> float:

@@ -3,113 +3,92 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo._arguments import Block, resolve_block
+from octavo._arguments import Block
 from octavo._grouped import grouped_matmul, moe
-from octavo._quantize import QuantizedTensor, quantize, unpack
-from octavo.nn._frozen import FP8, Device, FrozenModule, blank_scales
+from octavo._operands import InputFormat
+from octavo._quantize import QuantizedTensor, quantize
+from octavo._regrid import BlockScaled
+from octavo._weight import Weight
+from octavo.nn._frozen import FP8, Device, FrozenModule, blank_fp8
 
 Activation = Callable[[Tensor], Tensor]
 
 
-class Fp8Experts(FrozenModule):
-    """Holds `gate_up_proj` and `down_proj`, each with its `_scale_inv`. They start as zeros.
+class QuantizedExperts(FrozenModule):
+    """Experts over two `Weight` stacks in any format, whose memory it shares.
+
+    Its state dict has `gate_up_proj` and `down_proj`, each with its `_scale`.
 
     Args:
-        limit, first_expert: As in `octavo.moe`.
+        gate_up: `[E, 2 * I, H]`. With no gate it is `[E, I, H]`, is stored as `up_proj`, and needs
+            an activation.
+        down: `[E, H, I]`.
+        limit, first_expert, input_format: As in `octavo.moe`.
         activation: Takes the place of `silu(gate) * up`, at some cost in speed.
-        gated: If not, `up_proj` takes the place of `gate_up_proj`, and needs an activation.
     """
 
     down_proj: Tensor
-    down_proj_scale_inv: Tensor
 
     def __init__(
         self,
-        num_experts: int,
-        hidden_size: int,
-        intermediate_size: int,
+        gate_up: BlockScaled,
+        down: BlockScaled,
         *,
-        block: Block = (128, 128),
         limit: float | None = None,
         first_expert: int = 0,
         activation: Activation | None = None,
-        gated: bool = True,
-        device: Device = None,
+        input_format: InputFormat | None = None,
     ) -> None:
-        if activation is None and not gated:
+        super().__init__(input_format, gate_up=gate_up, down=down)
+        if len(down.shape) != 3:
+            raise ValueError(f"down: expected 3 axes, got shape {list(down.shape)}")
+        experts, hidden, width = down.shape
+        if gate_up.shape not in ((experts, 2 * width, hidden), (experts, width, hidden)):
+            raise ValueError(
+                f"gate_up: expected shape {[experts, 2 * width, hidden]}, got {list(gate_up.shape)}"
+            )
+        self.gated = gate_up.shape[1] == 2 * width
+        if activation is None and not self.gated:
             raise ValueError("activation: expected one for experts with no gate, got None")
         if activation is not None and limit is not None:
             raise ValueError(f"limit: expected None beside an activation, got {limit}")
-        super().__init__()
-        self.num_experts, self.first_expert = num_experts, first_expert
-        self.limit, self.activation, self.gated = limit, activation, gated
-        first = "gate_up_proj" if gated else "up_proj"
-        shapes = {
-            first: (num_experts, (1 + gated) * intermediate_size, hidden_size),
-            "down_proj": (num_experts, hidden_size, intermediate_size),
+        self.num_experts, self.first_expert = experts, first_expert
+        self.limit, self.activation = limit, activation
+        weights = {"gate_up_proj" if self.gated else "up_proj": gate_up, "down_proj": down}
+        self._blocks = {name: each.block for name, each in weights.items()}
+        self._formats = {
+            name: each.format for name, each in weights.items() if isinstance(each, Weight)
         }
-        self._blocks = {name: resolve_block(block, shape) for name, shape in shapes.items()}
-        for name, shape in shapes.items():
-            codes = torch.zeros(shape, dtype=FP8, device=device)
-            self.register_buffer(name, codes)
-            self.register_buffer(f"{name}_scale_inv", blank_scales(codes, self._blocks[name]))
-
-    @staticmethod
-    def from_quantized(
-        gate_up: QuantizedTensor,
-        down: QuantizedTensor,
-        *,
-        limit: float | None = None,
-        first_expert: int = 0,
-        activation: Activation | None = None,
-    ) -> Fp8Experts:
-        """Shares the weights' memory. `gate_up` is `[E, 2 * I, H]`, or `[E, I, H]` with no gate."""
-        first, second = unpack("gate_up", gate_up)[0].shape, unpack("down", down)[0].shape
-        if len(second) != 3:
-            raise ValueError(f"down: expected 3 axes, got shape {list(second)}")
-        experts, hidden, width = second
-        if first not in ((experts, 2 * width, hidden), (experts, width, hidden)):
-            raise ValueError(
-                f"gate_up: expected shape {[experts, 2 * width, hidden]}, got {list(first)}"
-            )
-        layer = Fp8Experts(
-            *second, limit=limit, first_expert=first_expert, activation=activation,
-            gated=first[1] == 2 * width, device="meta",
-        )  # fmt: skip
-        for name, weight in zip(layer._blocks, (gate_up, down), strict=True):
-            setattr(layer, name, weight.codes)
-            setattr(layer, f"{name}_scale_inv", weight.scales)
-            layer._blocks[name] = weight.block
-        return layer
+        for name, weight in weights.items():
+            self._register(name, weight)
 
     @property
-    def quantized(self) -> tuple[QuantizedTensor, QuantizedTensor]:
+    def quantized(self) -> tuple[BlockScaled, BlockScaled]:
         """`gate_up` and `down`."""
-        gate_up, down = (
-            QuantizedTensor(getattr(self, name), getattr(self, f"{name}_scale_inv"), block)
-            for name, block in self._blocks.items()
-        )
+        gate_up, down = (self._stack(name) for name in self._blocks)
         return gate_up, down
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if self.activation is None:
             return moe(
                 hidden_states, top_k_index, top_k_weights, *self.quantized,
-                limit=self.limit, first_expert=self.first_expert,
+                limit=self.limit, first_expert=self.first_expert, input_format=self.input_format,
             )  # fmt: skip
         gate_up, down = self.quantized
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         ids, order = (top_k_index.flatten().long() - self.first_expert).sort(stable=True)
         offsets = torch.searchsorted(ids, torch.arange(self.num_experts + 1, device=x.device))
 
-        def multiply(rows: Tensor, weight: QuantizedTensor) -> Tensor:
-            return grouped_matmul(
-                quantize(rows, weight.block[1]), weight, offsets=offsets, out_dtype=x.dtype
-            )
+        def multiply(rows: Tensor, weight: BlockScaled) -> Tensor:
+            # FP8 is the only 8-bit type that grouped kernels take for their inputs.
+            quantizes = weight.codes.dtype == FP8 and self.input_format in ("fp8", None)
+            inputs = quantize(rows, weight.block[1]) if quantizes else rows
+            return grouped_matmul(inputs, weight, offsets=offsets, out_dtype=x.dtype)
 
         products = multiply(
             self.activation(multiply(x[order // top_k_index.shape[-1]], gate_up)), down
@@ -124,7 +103,79 @@ class Fp8Experts(FrozenModule):
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.down_proj.shape
-        return f"{experts} of {hidden} -> {width} -> {hidden}, block={self._blocks['down_proj']}"
+        settings = f"block={self._blocks['down_proj']}, input_format={self.input_format}"
+        return f"{experts} of {hidden} -> {width} -> {hidden}, {self.down_proj.dtype}, {settings}"
+
+    def _lay_out(self) -> None:
+        for name in self._blocks:
+            self._register(name, self._stack(name))
+
+    def _stack(self, name: str) -> BlockScaled:
+        codes, scales = getattr(self, name), getattr(self, f"{name}_scale")
+        return Weight(self._formats[name], codes, scales, self._blocks[name], check=False)
+
+
+class Fp8Experts(QuantizedExperts):
+    """Holds `gate_up_proj` and `down_proj`, each with its `_scale_inv`. They start as zeros.
+
+    Args:
+        gated: If not, `up_proj` takes the place of `gate_up_proj`, and needs an activation.
+    """
+
+    _WEIGHT_TYPE = QuantizedTensor, "a QuantizedTensor, as octavo.quantize returns"
+
+    down_proj_scale_inv: Tensor
+    quantized: tuple[QuantizedTensor, QuantizedTensor]
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        block: Block = (128, 128),
+        limit: float | None = None,
+        first_expert: int = 0,
+        activation: Activation | None = None,
+        gated: bool = True,
+        input_format: InputFormat | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            blank_fp8((num_experts, (1 + gated) * intermediate_size, hidden_size), block, device),
+            blank_fp8((num_experts, hidden_size, intermediate_size), block, device),
+            limit=limit, first_expert=first_expert, activation=activation,
+            input_format=input_format,
+        )  # fmt: skip
+
+    @staticmethod
+    def from_quantized(
+        gate_up: QuantizedTensor,
+        down: QuantizedTensor,
+        *,
+        limit: float | None = None,
+        first_expert: int = 0,
+        activation: Activation | None = None,
+        input_format: InputFormat | None = None,
+    ) -> Fp8Experts:
+        """Shares the weights' memory. `gate_up` is `[E, 2 * I, H]`, or `[E, I, H]` with no gate."""
+        layer = Fp8Experts.__new__(Fp8Experts)  # Its constructor would make blank weights.
+        QuantizedExperts.__init__(
+            layer, gate_up, down, limit=limit, first_expert=first_expert, activation=activation,
+            input_format=input_format,
+        )  # fmt: skip
+        return layer
+
+    def _stack(self, name: str) -> QuantizedTensor:
+        scales = getattr(self, f"{name}_scale_inv")
+        return QuantizedTensor(getattr(self, name), scales, self._blocks[name])
+
+
+def experts_of(gate_up: BlockScaled, down: BlockScaled, **options: Any) -> QuantizedExperts:
+    """The layer for this type of weight."""
+    if isinstance(gate_up, QuantizedTensor) and isinstance(down, QuantizedTensor):
+        return Fp8Experts.from_quantized(gate_up, down, **options)
+    return QuantizedExperts(gate_up, down, **options)
 
 
 class LoopedExperts(torch.nn.ModuleList):
