@@ -29,8 +29,15 @@ def test_info_shows_a_plan(capsys):
 
 def test_demo_shows_the_error(capsys):
     assert main(["demo", "--tokens", "2"]) == 0
-    fp8, w4a8 = errors_in(capsys.readouterr().out)
+    text = capsys.readouterr().out
+    fp8, channel, fp8_alone, int8, int8_alone, w4a8 = errors_in(text)
     assert 3 < fp8 < 4.5
+    # A GPU may leave so few inputs unquantised, even where it is allowed to quantise them.
+    assert 2.4 < channel < 4.5
+    assert 0.7 < int8 < 1.5
+    assert 2.4 < fp8_alone < 2.9
+    assert 0.7 < int8_alone < 1
+    assert re.findall(r"weight-only +(\w+)", text) == ["bf16", "bf16"]
     assert 9 < w4a8 < 11
 
 
@@ -41,7 +48,8 @@ def test_demo_runs_a_checkpoints_matrices(tmp_path, capsys):
         "bias": torch.ones(9),
     }
     save_file(tensors, tmp_path / "model.safetensors")
-    assert main(["demo", "--weights", str(tmp_path / "model.safetensors")]) == 0
+    path = str(tmp_path / "model.safetensors")
+    assert main(["demo", "--weights", path, "--formats", "fp8", "w4a8"]) == 0
     text = capsys.readouterr().out
     assert "16 x 200 x 128" in text
     assert [2 < error < 5 for error in errors_in(text)[::2]] == [True, True]

@@ -1,6 +1,7 @@
 """Quantise and multiply a layer, and show its error and speed."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,16 +14,20 @@ from torch import Tensor
 from torch.nn.functional import linear as torch_linear
 
 import octavo
-from octavo import Int4Weight, QuantizedTensor
 from octavo._bench.operands import rotation
 from octavo._bench.timing import race
 from octavo._cli import common
+from octavo._operands import AnyWeight, InputFormat
 
 HIDDEN_SIZE = 4096  # Llama-3-8B's.
 FLOAT_TYPES = ("BF16", "F16", "F32")
-FORMATS: dict[str, Callable[[Tensor], QuantizedTensor | Int4Weight]] = {
-    "fp8": partial(octavo.quantize, block=(128, 128)),
-    "w4a8": octavo.quantize_int4,
+FORMATS: dict[str, tuple[Callable[[Tensor], AnyWeight], InputFormat | None]] = {
+    "fp8": (partial(octavo.quantize, block=(128, 128)), None),
+    "fp8-channel": (partial(octavo.quantize_weight, format="fp8"), None),
+    "fp8-weight-only": (partial(octavo.quantize_weight, format="fp8"), "none"),
+    "int8": (partial(octavo.quantize_weight, format="int8"), None),
+    "int8-weight-only": (partial(octavo.quantize_weight, format="int8"), "none"),
+    "w4a8": (octavo.quantize_int4, None),
 }
 
 
@@ -37,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens", type=common.positive, nargs="+", metavar="M", help="rows of activations"
     )
     parser.add_argument(
-        "--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="default: both"
+        "--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="default: all"
     )
 
 
@@ -54,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     token_counts = args.tokens or ([1, 16, 256, 4096] if many else [16])
 
     table = Table(
-        "weights", "format", box=None, title=common.describe(device), title_justify="left"
+        "weights", "format", "inputs", box=None, title=common.describe(device), title_justify="left"
     )
     for column in ("M x N x K", "error", "Octavo µs", "bf16 µs", "speed-up"):
         table.add_column(column, justify="right", no_wrap=True)
@@ -63,13 +68,14 @@ def run(args: argparse.Namespace) -> None:
     for name in track(names, "Multiplying", transient=True, disable=not output.is_terminal):
         weight = next(matrices).to(device)
         for form in args.formats:
-            quantized = FORMATS[form](weight)
+            quantize, input_format = FORMATS[form]
+            quantized = quantize(weight)
             for tokens in token_counts:
-                table.add_row(name, form, *_measure(weight, quantized, tokens))
+                table.add_row(name, form, *_measure(weight, quantized, input_format, tokens))
     output.print(table)
     output.print(
         "error: the norm of the difference from the unquantised product, over that product's "
-        "norm.\nOctavo: octavo.linear, which also quantises the activations. bf16: PyTorch."
+        "norm.\nOctavo: octavo.linear, with the time to quantise any inputs. bf16: PyTorch."
     )
 
 
@@ -100,26 +106,30 @@ def _read_matrices(path: Path, names: list[str]) -> Iterator[Tensor]:
             yield file.get_tensor(name)
 
 
-def _measure(weight: Tensor, quantized: QuantizedTensor | Int4Weight, tokens: int) -> list[str]:
+def _measure(
+    weight: Tensor, quantized: AnyWeight, input_format: InputFormat | None, tokens: int
+) -> list[str]:
     n, k = weight.shape
     x = torch.randn(tokens, k, dtype=torch.bfloat16, device=weight.device)
     exact = torch_linear(x.float(), weight.float())
-    difference = (octavo.linear(x, quantized).float() - exact).norm()
+    linear = partial(octavo.linear, x, input_format=input_format)
+    difference = (linear(quantized).float() - exact).norm()
     error = difference / exact.norm().clamp_min(torch.finfo(torch.float32).tiny)
 
     unquantized = rotation(weight.bfloat16())
     torch_linear(x, unquantized[0])  # cuBLAS cannot start up during graph capture.
     contenders = {
-        "octavo": [partial(octavo.linear, x, each) for each in rotation(quantized)],
+        "octavo": [partial(linear, each) for each in rotation(quantized)],
         "bf16": [partial(torch_linear, x, each) for each in unquantized],
     }
     times = race(contenders, weight.device, rounds=5 if weight.is_cuda else 1)
-    a = octavo.quantize_int8(x) if isinstance(quantized, Int4Weight) else octavo.quantize(x)
+    plan = octavo.explain_matmul(x, quantized, input_format=input_format)
     return [
+        plan.partition("inputs=")[2].split()[0],
         f"{tokens} x {n} x {k}",
         f"{error:.2%}",
         f"{times['octavo']:,.1f}",
         f"{times['bf16']:,.1f}",
         f"{times['bf16'] / times['octavo']:.2f}",
-        " ".join(octavo.explain_matmul(a, quantized).split()[:3]),
+        " ".join(re.sub(r"(weights|inputs)=\S+", "", plan).split()[:3]),
     ]
