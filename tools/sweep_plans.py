@@ -111,6 +111,8 @@ def sweep(problem: Problem, device: torch.device, linear: bool, within: float) -
     a, input_format = (x, scheme.inputs) if linear else (quantized_inputs(x, scheme), None)
     chosen = chosen_plan(a, weights[0], False, 0, input_format)
     plans = all_plans(a, weights[0], input_format=input_format)
+    if scheme.inputs != "none":  # `linear` may also leave such inputs as they are.
+        plans = [plan for plan in plans if f"inputs={scheme.inputs}" in plan.description]
     plans = [plan for plan in plans if plan.microseconds <= within * chosen.microseconds] or plans
 
     out = x.new_empty(m, n)

@@ -25,6 +25,7 @@ struct Description {
   /// The instructions that decode eight codes into 8-bit operands, and into 16-bit ones.
   int slots_to_bytes = 0;
   int slots_to_halves = 0;
+  int slots_to_scale = 0;  ///< What scales that change along K add to the latter.
 
   constexpr bool is_packed() const { return pack_rows > 1; }
 };

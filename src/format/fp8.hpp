@@ -20,7 +20,8 @@ struct Fp8Codes {
                                             .stored = DType::fp8,
                                             .code_bits = 8,
                                             .byte_tokens = DType::fp8,
-                                            .slots_to_halves = 28};
+                                            .slots_to_halves = 20,
+                                            .slots_to_scale = 12};
 
   /// The first code is in the low byte.
   OCTAVO_HOST_DEVICE static ValuePair decode(std::uint16_t codes) {
@@ -30,6 +31,11 @@ struct Fp8Codes {
 #else
     return {Fp8::decode(codes & 0xFF), Fp8::decode(codes >> 8)};
 #endif
+  }
+
+  OCTAVO_HOST_DEVICE static ValuePair decode(std::uint16_t codes, float scale) {
+    const auto [first, second] = decode(codes);
+    return {first * scale, second * scale};
   }
 
   OCTAVO_HOST_DEVICE static float value(const Weights& weights, std::int64_t n, std::int64_t k) {

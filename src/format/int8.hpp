@@ -1,6 +1,7 @@
 // INT8 codes in plain rows.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "format/description.hpp"
@@ -15,19 +16,24 @@ struct Int8Codes {
                                             .stored = DType::int8,
                                             .code_bits = 8,
                                             .byte_tokens = DType::int8,
-                                            .slots_to_halves = 32};
+                                            .slots_to_halves = 24,
+                                            .slots_to_scale = 6};
 
-  /// The first code is in the low byte. A GPU converts integers slowly, so each code is added to
-  /// the bits of a float whose last place is 1, and that float is then taken away.
-  OCTAVO_HOST_DEVICE static ValuePair decode(std::uint16_t codes) {
+  /// The first code is in the low byte.
+  ///
+  /// A GPU converts integers slowly, so each code is added to the bits of a float whose last place
+  /// is 1. One FMA then scales it and takes that anchor away. The scale gives up its last two bits
+  /// so that its product with the anchor is exact.
+  OCTAVO_HOST_DEVICE static ValuePair decode(std::uint16_t codes, float scale = 1) {
     constexpr float kAnchor = 0x1.8p23F;
+    scale = from_bits(to_bits(scale) & ~3U);
     const auto value_of = [&](int byte) {
 #ifdef __CUDA_ARCH__
       const int bits = __dp4a(int{codes}, 1 << 8 * byte, static_cast<int>(to_bits(kAnchor)));
 #else
       const std::uint32_t bits = to_bits(kAnchor) + static_cast<std::int8_t>(codes >> 8 * byte);
 #endif
-      return from_bits(bits) - kAnchor;
+      return fmaf(from_bits(bits), scale, -kAnchor * scale);
     };
     return {value_of(0), value_of(1)};
   }

@@ -105,7 +105,9 @@ def test_bench_checks_a_stack_of_layers_before_it_times_it(device, form, whole, 
     assert list(measure(case, [], torch.device(device), use_recorded=False).live_us) == [
         "torch_bf16"
     ]
-    monkeypatch.setattr("octavo.nn._linear.linear", lambda *args: octavo.linear(*args) * 1.05)
+    monkeypatch.setattr(
+        "octavo.nn._linear.linear", lambda *args, **named: octavo.linear(*args, **named) * 1.05
+    )
     with pytest.raises(RuntimeError, match="a row is off by"):
         measure(case, [], torch.device(device), use_recorded=False)
 

@@ -120,9 +120,9 @@ constexpr auto decoded_to_bytes(format::Operands operands) {
 constexpr auto decoded_to_halves(format::Operands operands) {
   return std::array{
       decoded(operands, persistent, 256), decoded(operands, persistent, 192),
-      decoded(operands, persistent, 128), decoded(operands, split_k, 8, 64),
+      decoded(operands, persistent, 128), decoded(operands, persistent, 256, 64),
       decoded(operands, split_k, 16, 64), decoded(operands, split_k, 32, 64),
-      decoded(operands, split_k, 64, 64), decoded(operands, split_k, 16),
+      decoded(operands, split_k, 64, 64), decoded(operands, split_k, 128, 64),
       decoded(operands, split_k, 32),     decoded(operands, split_k, 64),
       decoded(operands, split_k, 96),     decoded(operands, split_k, 128),
   };

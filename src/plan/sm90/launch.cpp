@@ -127,6 +127,18 @@ void offer_split_k(const Request& request, Launch launch, std::vector<Launch>& l
     if (request.capped && launch.blocks > request.sms) break;
     launch.stages = split_k_stages(request, launch);
     if (is_worth_splitting(request, launch)) launches.push_back(launch);
+    if (launch.blocks <= reachable_sms(request, launch.split)) {  // TEMP
+      const int steps = ceil_div(launch.grid.k_blocks, launch.split);
+      const int rule = launch.stages;
+      const int half = deepest_ring(launch, 2, steps);
+      for (const int other :
+           {half, deepest_ring(launch, 1, std::min(steps, std::max(half + 1, 7)))}) {
+        launch.stages = other;
+        const bool differs = (other > half) != (rule > half) || other > rule + 1;
+        if (other >= 3 && differs && is_worth_splitting(request, launch))
+          launches.push_back(launch);
+      }
+    }
     if (launch.blocks > kMostSplitBlocksPerSm * request.sms - tiles) break;
   }
 }

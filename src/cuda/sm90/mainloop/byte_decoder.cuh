@@ -1,4 +1,5 @@
-// Decodes 8-bit codes in plain rows to the tokens' 16-bit type, times their blocks' scales.
+// Decodes 8-bit codes in plain rows to the tokens' 16-bit type, times their scales if those change
+// along K. The tensor cores share the registers' ports with this work, so every instruction shows.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 
 namespace octavo::gpu::sm90 {
 
-template <class T>
+template <class T, bool kScales>
 class ByteDecoder {
   static_assert(T::kKPerScale == kMmasPerPart * kChunkBytes, "A part is a step.");
 
@@ -21,11 +22,12 @@ class ByteDecoder {
     // TMA XORs the index of each 128 bytes into that of the chunk.
     const int swizzle = row * T::kDepth / kBankBytes % (T::kDepth / kChunkBytes);
     place_ = kept(row * T::kDepth + swizzle * kChunkBytes + thread.col());
+    if constexpr (!kScales) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       scale_places_[i] = kept(((row + 8 * i) >> params.scales.log_channels_per_scale) * 4);
     }
-    if (kIsFp16 && params.ring.streams_scales) choose_gains(params.scales, tile, thread);
+    if constexpr (kHasGains) choose_gains(params.scales, tile, thread);
   }
 
   /// A lane needs pairs of codes that are 8 apart, and no wider load holds just those.
@@ -42,21 +44,23 @@ class ByteDecoder {
       }
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) scales_[i] = *ptx::shared_pointer<float>(scales + scale_places_[i]);
+    for (int i = 0; i < (kScales ? 2 : 0); ++i)
+      scales_[i] = *ptx::shared_pointer<float>(scales + scale_places_[i]);
   }
 
   __device__ void decode(DecodedWeights& weights) const {
 #pragma unroll
     for (int i = 0; i < 4 * kMmasPerPart; ++i) {
-      const float scale = kIsFp16 ? scales_[i % 2] * gains_[i % 2] : scales_[i % 2];
-      const auto [first, second] = format::Codes<T::kFormat>::decode(codes_[i / 4][i % 4]);
-      weights[i / 4][i % 4] = pack_pair<Value>(first * scale, second * scale);
+      const std::uint16_t codes = codes_[i / 4][i % 4];
+      const auto [first, second] =
+          kScales ? Codes::decode(codes, scales_[i % 2] * gains_[i % 2]) : Codes::decode(codes);
+      weights[i / 4][i % 4] = pack_pair<Value>(first, second);
     }
   }
 
   /// Takes the gains out again.
   __device__ void finish(Sums<T>& sums) const {
-    if constexpr (kIsFp16) {
+    if constexpr (kHasGains) {
       constexpr std::uint32_t kOneOver = 254U << 23;  // For the bits of a power of two.
 #pragma unroll
       for (int i = 0; i < T::kCols / 2; ++i) {
@@ -67,6 +71,8 @@ class ByteDecoder {
 
  private:
   static constexpr bool kIsFp16 = T::kTokenType == DType::fp16;
+  static constexpr bool kHasGains = kIsFp16 && kScales;
+  using Codes = format::Codes<T::kFormat>;
   using Value = std::conditional_t<kIsFp16, __half, __nv_bfloat16>;
 
   /// Code times scale may lie outside fp16's narrow range. So each channel's scales are raised by a
@@ -98,7 +104,7 @@ class ByteDecoder {
   std::uint32_t scale_places_[2];  ///< For this lane's two channels.
   float gains_[2] = {1, 1};
   std::uint16_t codes_[kMmasPerPart][4];
-  float scales_[2];
+  float scales_[2] = {1, 1};
 };
 
 /// 8-bit weights by unquantised tokens.
@@ -109,9 +115,15 @@ struct ByteDecodingProduct {
   __device__ __forceinline__ static void multiply(const DenseParams& params, Pipeline<T>& pipeline,
                                                   const plan::Tile& tile, const Thread& thread,
                                                   Sums<T>& sums) {
-    ByteDecoder<T> decoder(params, tile, thread);
-    multiply_decoded(pipeline, tile.blocks(), decoder, sums);
-    decoder.finish(sums);
+    const auto multiply_with = [&](auto decoder) {
+      multiply_decoded(pipeline, tile.blocks(), decoder, sums);
+      decoder.finish(sums);
+    };
+    if (params.ring.streams_scales) {
+      multiply_with(ByteDecoder<T, true>(params, tile, thread));
+    } else {
+      multiply_with(ByteDecoder<T, false>(params, tile, thread));
+    }
   }
 };
 

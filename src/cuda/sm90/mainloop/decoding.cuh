@@ -47,7 +47,7 @@ __device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stag
   constexpr int kParts = T::kMmasPerStage / kMmasPerPart;
   // A narrow tile reads its next part first, as its wgmmas are too short to hide that. A wide one
   // gains more by never holding them up for the next stage.
-  constexpr bool kReadsFirst = T::kTokens <= 128;
+  constexpr bool kReadsFirst = T::kTokens <= 128 && (T::kSplits || T::kTokenType == DType::int8);
   ptx::clear(sums[0]);
   pipeline.wait_until_full();
   decoder.read(pipeline, 0);
