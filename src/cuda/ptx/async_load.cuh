@@ -35,6 +35,12 @@ __device__ __forceinline__ void load_chunk(std::uint32_t shared, const void* glo
                : "memory");
 }
 
+/// Also brings the rest of the chunk's 128-byte line to L2, for a load that will follow.
+__device__ __forceinline__ void load_chunk_and_line(std::uint32_t shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared), "l"(global)
+               : "memory");
+}
+
 /// Closes a batch of this thread's loads, which may be empty.
 __device__ __forceinline__ void commit_loads() {
   asm volatile("cp.async.commit_group;" ::: "memory");
