@@ -17,12 +17,22 @@ struct OneLane {
   static auto from(int /*lane*/, auto value) { return value; }
 };
 
+/// All that a `UnitCursor` needs in order to carry on where another left off.
+struct Bookmark {
+  int first_slot = 0;
+  std::uint32_t first_unit = 0;
+};
+
 /// Finds a list's units, in rising order. Each lane holds one group of a window that slides along
 /// the table.
 template <class Lanes, List kList>
 class UnitCursor {
  public:
-  OCTAVO_HOST_DEVICE explicit UnitCursor(const GroupedSchedule& schedule) : schedule_(schedule) {}
+  OCTAVO_HOST_DEVICE explicit UnitCursor(const GroupedSchedule& schedule, Bookmark start = {})
+      : schedule_(schedule), next_slot_(start.first_slot), first_unit_(start.first_unit) {}
+
+  /// For the unit that has just been found, and those after it.
+  OCTAVO_HOST_DEVICE Bookmark bookmark() const { return {next_slot_ - Lanes::kCount, first_unit_}; }
 
   /// Starts at the window that holds `unit`. Lane `i` gives the units in window `i`.
   OCTAVO_HOST_DEVICE void start_at(std::uint32_t unit, std::uint32_t window_units) {
@@ -57,8 +67,8 @@ class UnitCursor {
 
  private:
   const GroupedSchedule& schedule_;
-  int next_slot_ = 0;
-  std::uint32_t first_unit_ = 0;  ///< The window's. The counts below start from it.
+  int next_slot_;
+  std::uint32_t first_unit_;  ///< The window's. The counts below start from it.
   std::uint32_t window_units_ = 0;
   Group group_;
   std::uint32_t end_ = 0;  ///< Where this lane's group ends.
