@@ -35,6 +35,7 @@ add_library(octavo STATIC
   src/ops/weight.cpp
   src/plan/plan.cpp
   src/plan/request.cpp
+  src/plan/sm80/cost_model.cpp
   src/plan/sm80/launch.cpp
   src/plan/sm90/cost_model.cpp
   src/plan/sm90/launch.cpp
@@ -91,8 +92,11 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/quant/silu_mul.cu
     src/cuda/runtime/clusters.cu)
   octavo_add_kernels(octavo_sm80 "${sm80_architectures}"
-    src/cuda/sm80/dense.cu
-    src/cuda/sm80/grouped.cu)
+    src/cuda/sm80/instances/fp8.cu
+    src/cuda/sm80/instances/fp8_weight_only.cu
+    src/cuda/sm80/instances/int8.cu
+    src/cuda/sm80/instances/int8_weight_only.cu
+    src/cuda/sm80/instances/qserve.cu)
   octavo_add_kernels(octavo_sm90 "90a-real"
     src/cuda/sm90/instances/fp8_bf16.cu
     src/cuda/sm90/instances/fp8_fp16.cu

@@ -7,18 +7,35 @@
 #include "cuda/runtime/launch.hpp"
 #include "plan/grouped_schedule.hpp"
 #include "plan/schedule.hpp"
-#include "plan/sm80/kernel_table.hpp"
+#include "plan/sm80/choice.hpp"
 
 namespace octavo::gpu::sm80 {
 
-struct Fp8Inputs {
-  ConstMatrix tokens;
+struct Inputs {
+  ConstMatrix tokens;  ///< As bytes, whatever their type.
   ConstMatrix weights;
   std::int64_t expert_stride;
   Scales scales;
+
+  // These have null data where the weights have none.
+  ConstMatrix group_scales;
+  ConstMatrix group_zeros;
+  ConstMatrix zeros;
+  ConstMatrix row_sums;
 };
 
-template <class Inputs, class Schedule>
+/// A variant, which device code can read.
+struct Schedule {
+  explicit Schedule(const plan::PersistentSchedule& schedule) : dense(schedule) {}
+  explicit Schedule(const plan::GroupedSchedule& schedule) : grouped(schedule), is_grouped(true) {}
+
+  union {
+    plan::PersistentSchedule dense;
+    plan::GroupedSchedule grouped;
+  };
+  bool is_grouped = false;
+};
+
 struct Params {
   Inputs inputs;
   Destination output;
@@ -26,16 +43,9 @@ struct Params {
   Schedule schedule;
 };
 
-using Fp8Params = Params<Fp8Inputs, plan::PersistentSchedule>;
-using GroupedParams = Params<Fp8Inputs, plan::GroupedSchedule>;
-using W4A8Params = Params<Problem, plan::PersistentSchedule>;
-
-/// `kernel` indexes the table, and names one that takes these parameters.
-void launch_kernel(int kernel, const Fp8Params& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const GroupedParams& params, const LaunchShape& shape,
-                   const DeviceScope& device, void* stream);
-void launch_kernel(int kernel, const W4A8Params& params, const LaunchShape& shape,
+/// `kernel` indexes the table, and names one for these operands. `instances` has the definitions.
+template <Format kWeights, DType kTokens>
+void launch_kernel(int kernel, const Params& params, const LaunchShape& shape,
                    const DeviceScope& device, void* stream);
 
 }  // namespace octavo::gpu::sm80

@@ -5,13 +5,20 @@
 #include <vector>
 
 #include "plan/request.hpp"
-#include "plan/schedule.hpp"
-#include "plan/sm80/kernel_table.hpp"
+#include "plan/sm80/choice.hpp"
 
 namespace octavo::plan::sm80 {
 
+/// Channels that would leave most of a wave of large tiles empty get a launch of their own.
+struct Tail {
+  int channels = 0;  ///< The last ones. With 0 there is no such launch.
+  Choice choice{};
+  int blocks = 0;
+};
+
 struct Launch {
   Choice choice;
+  bool grouped = false;
   int blocks = 0;
   Tail tail{};
   float microseconds = 0;
@@ -19,12 +26,6 @@ struct Launch {
 
 /// For a request with no obstacle. Each gives right results. There are none for some operands.
 std::vector<Launch> launches_for(const Request& request);
-
-/// For the channels from `first_channel` up to `n`.
-TileGrid grid_of(const Choice& choice, int m, int n, int k, int first_channel = 0);
-
-/// The blocks that one SM holds at once.
-int resident_blocks(const Request& request, const Choice& choice);
 
 std::string describe(const Launch& launch);
 

@@ -4,14 +4,13 @@
 #include <cstdint>
 
 #include "cuda/ptx/math.cuh"
-#include "cuda/quad.cuh"
 
 namespace octavo::gpu::sm80 {
 
 #if __CUDA_ARCH__ >= 890
 
 inline constexpr bool kWidens = false;
-inline constexpr float kSumsFactor = 1;
+inline constexpr int kSumsFactor = 1;
 
 template <int kWords>
 struct alignas(8) Fp8Operand {
@@ -34,7 +33,7 @@ inline constexpr bool kWidens = true;
 
 /// Each operand is widened to `-1/256` of its value. The epilogue multiplies that back, as
 /// the scales could overflow. So sums below 2^-110 lose precision, as subnormals do.
-inline constexpr float kSumsFactor = 65536;
+inline constexpr int kSumsFactor = 65536;
 
 /// From a code in the low byte of each half to fp16. Shifted up by 7, a code's exponent and
 /// mantissa are in place, subnormals too, and its sign is one place too low.
@@ -70,21 +69,5 @@ __device__ __forceinline__ void mma(float (&sums)[4], const Fp8Operand<4>& weigh
 }
 
 #endif
-
-/// What the epilogue needs to know of an FP8 product.
-struct Fp8Sums {
-  using Sum = float;
-  static constexpr bool kHoldsQuads = true;  ///< A thread's channels are neighbours.
-
-  /// A function from a token's four sums, from this channel on, to its results.
-  __device__ static auto finisher(const Destination& output, int channel) {
-    return [biases = load_quad(output.bias, channel, -0.0F)](int /*token*/, Quad sums) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        sums.values[i] = fmaf(sums.values[i], kSumsFactor, biases.values[i]);
-      return sums;
-    };
-  }
-};
 
 }  // namespace octavo::gpu::sm80

@@ -10,7 +10,7 @@
 #include <type_traits>
 
 #include "cuda/ptx/async_load.cuh"
-#include "cuda/sm80/tiling.cuh"
+#include "cuda/sm80/pipeline/thread_coords.cuh"
 
 namespace octavo::gpu::sm80 {
 
@@ -23,17 +23,18 @@ struct Stage {
 template <class T>
 class Ring {
  public:
-  __device__ Ring(const plan::sm80::Layout& layout, const Seat& seat, int blocks)
+  __device__ Ring(const Layout& layout, const ThreadCoords& thread, int blocks)
       : layout_(layout),
-        block_to_load_(blocks - 1 - seat.slice),
-        end_(-1 - layout.lead - seat.slice),
-        panel_(seat.shared + seat.slice * T::kPanelBytes) {
-    const std::uint32_t ring = seat.shared + layout.ring_offset;
-    first_ = {ring + seat.slice * T::kTokenBytes,
-              ring + layout.split * T::kTokenBytes + seat.warp * T::kWeightBytes};
+        block_to_load_(blocks - 1 - thread.slice),
+        end_(-1 - layout.lead - thread.slice),
+        buffer_(thread.shared + thread.slice * T::kBufferBytes) {
+    const std::uint32_t ring = thread.shared + layout.ring_offset;
+    first_ = {ring + thread.slice * T::kTokenBytes,
+              ring + layout.split * T::kTokenBytes + thread.warp * T::weight_bytes(layout)};
   }
 
-  __device__ std::uint32_t panel() const { return panel_; }
+  /// The slice's operand buffer.
+  __device__ std::uint32_t buffer() const { return buffer_; }
 
   /// Where the next loads go.
   __device__ Stage to_fill() const { return stage_at(offset_); }
@@ -46,13 +47,13 @@ class Ring {
   }
   __device__ bool has_block() const { return block_to_load_ + layout_.lead >= 0; }
 
-  /// Calls `load(whole)` until the ring is full, with whether the block lies within `k` as a
-  /// constant, and then `round()` for each round. A round starts when this thread's own loads into
-  /// the oldest stage have landed. All slices have as many.
-  __device__ void run(int k, auto load, auto round) {
+  /// Calls `load(whole)` until the ring is full, with whether the block lies within a token's
+  /// `row_bytes` as a constant, and then `round()` for each round. A round starts when this
+  /// thread's own loads into the oldest stage have landed. All slices have as many.
+  __device__ void run(int row_bytes, auto load, auto round) {
 #pragma unroll 1
     for (int stage = 0; stage < in_flight(); ++stage) {
-      if (block_to_load_ == k / kBlockK) {
+      if (block_to_load_ == row_bytes / kTokenRowBytes) {
         load(std::false_type{});
       } else if (has_block_to_load()) {
         load(std::true_type{});
@@ -86,11 +87,11 @@ class Ring {
     block_to_load_ -= layout_.split;
   }
 
-  const plan::sm80::Layout& layout_;
+  const Layout& layout_;
   int block_to_load_;
   int end_;
   int offset_ = 0;
-  std::uint32_t panel_;
+  std::uint32_t buffer_;
   Stage first_;
 };
 

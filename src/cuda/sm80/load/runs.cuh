@@ -1,0 +1,60 @@
+// Weights that are to be decoded to 16 bits, from global memory through a stage to their thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/ptx/async_load.cuh"
+#include "cuda/sm80/decode/decoder.hpp"
+#include "cuda/sm80/load/rows.cuh"
+
+namespace octavo::gpu::sm80 {
+
+/// A thread takes one run from each of four neighbouring channels, and the four lanes that share
+/// those channels cover the stage's depth. Each thread reads only what it loaded itself, so the
+/// stage needs no swizzle. Channels past the last keep stale codes, whose results are not stored.
+template <class T>
+class RunLoader {
+ public:
+  __device__ RunLoader(const Inputs& inputs, const plan::Tile& tile, const ThreadCoords& thread)
+      : codes_(inputs.weights), offset_(kept(thread.lane * kChunkBytes)) {
+    const int channel = thread.first_channel(tile) + 4 * thread.row();
+    source_ = kept(weight_row(inputs, tile, channel) + first_byte());
+    channels_left_ = inputs.scales.channels - channel;
+  }
+
+  template <bool kWhole>
+  __device__ void load(std::uint32_t part, int block, bool enabled = true) const {
+    const int channels_left = enabled ? channels_left_ : 0;
+    const std::byte* source = source_ + block * kRowBytes;
+#pragma unroll
+    for (int i = 0; i < 4; ++i, source = ptx::step(source, codes_.row_stride)) {
+      if (i >= channels_left) continue;
+      if constexpr (kWhole) {
+        ptx::load_chunk_and_line(place(part, i), source);  // A stage takes half of each line.
+      } else {
+        ptx::load_chunk(place(part, i), source,
+                        bytes_in_chunk(codes_, block * kRowBytes + first_byte()));
+      }
+    }
+  }
+
+  /// The run of the thread's channel `i`.
+  __device__ Run read(std::uint32_t part, int i) const { return shared_at<Run>(place(part, i)); }
+
+ private:
+  static constexpr int kRowBytes = T::kWeightCodeBytes / kWarpChannels;
+  static_assert(T::kDepth == 4 * kRunValues && kRowBytes == 4 * sizeof(Run));
+
+  __device__ int first_byte() const { return static_cast<int>(offset_ % kRowBytes); }
+  __device__ std::uint32_t place(std::uint32_t part, int i) const {
+    return part + offset_ + i * kWarpSize * kChunkBytes;
+  }
+
+  const ConstMatrix& codes_;
+  std::uint32_t offset_;
+  const std::byte* source_;
+  int channels_left_;
+};
+
+}  // namespace octavo::gpu::sm80
