@@ -6,7 +6,7 @@
 
 namespace octavo::plan::sm80 {
 
-/// Those of an H100, where these kernels have been timed. The other GPUs' SMs are built alike, and
+/// Estimates for an H100 that runs an A100's code. The other GPUs' SMs are built alike, and
 /// the device at hand gives its own bandwidth, clock and count of SMs. Cycles are a scheduler's.
 struct Costs {
   double launch_microseconds = 2;

@@ -13,7 +13,10 @@ class IntegerWeights<Format::qserve> {
 
   __device__ IntegerWeights(const Inputs& inputs, const plan::Tile& tile,
                             const ThreadCoords& thread)
-      : inputs_(inputs), thread_(thread) {
+      : inputs_(inputs),
+        thread_(thread),
+        loaded_word_(kept(kCodeBytes + 4 * thread.lane)),
+        read_word_(kept(kCodeBytes + 4 * thread.row())) {
     // A warp beyond the edge loads the last pack, and its results are not stored.
     const int channel =
         min(thread.first_channel(tile), static_cast<int>(inputs.weights.rows) - kWarpChannels);
@@ -33,14 +36,13 @@ class IntegerWeights<Format::qserve> {
       ptx::load_chunk(pack(part, step), packs_ + block * kCodeBytes + step * qserve::kPackBytes);
     }
     if (has_groups() && thread_.lane < 2 * kGroupWords) {
-      ptx::load_word(group_word(part, thread_.lane), group_words_ + block * group_stride_);
+      ptx::load_word(part + loaded_word_, group_words_ + block * group_stride_);
     }
   }
 
   __device__ void read(Int8Operands& weights, std::uint32_t part) const {
     const auto of_group = [&](int first, std::uint32_t absent) {
-      return has_groups() ? shared_at<std::uint32_t>(group_word(part, first + thread_.row()))
-                          : absent;
+      return has_groups() ? shared_at<std::uint32_t>(part + read_word_ + 4 * first) : absent;
     };
     const std::uint32_t scales = of_group(0, qserve::kUnitScales);
     const std::uint32_t zeros = of_group(kGroupWords, 0);
@@ -70,12 +72,10 @@ class IntegerWeights<Format::qserve> {
     return part + step * qserve::kPackBytes + thread_.lane * kChunkBytes;
   }
 
-  __device__ static std::uint32_t group_word(std::uint32_t part, int word) {
-    return part + kCodeBytes + 4 * word;
-  }
-
   const Inputs& inputs_;
   const ThreadCoords& thread_;
+  std::uint32_t loaded_word_;  ///< The places of the group's words, within a part.
+  std::uint32_t read_word_;
   const std::byte* packs_;
   const std::byte* group_words_;
   std::int64_t group_stride_;

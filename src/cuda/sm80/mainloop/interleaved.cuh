@@ -50,10 +50,9 @@ class InterleavedMainloop {
       take_round(block, buffer, other, sums);
       cuda::std::swap(buffer, other);
     }
-    if constexpr (!T::kScalesSums) return true;
 #pragma unroll
     for (int fragment = 0; fragment < T::kFragments; ++fragment) {
-      rescale(sums[fragment], buffer, fragment, weight_ratio_);
+      if constexpr (T::kScalesSums) rescale(sums[fragment], buffer, fragment, weight_ratio_);
     }
     return tame_;
   }

@@ -39,7 +39,7 @@ class WeightOnlyMainloop {
     ring.run(
         static_cast<int>(inputs_.tokens.cols),
         [&](auto whole) {
-          load<whole.value>(ring.to_fill(), ring.block_to_load(), true);
+          load<whole.value>(ring.to_fill(), ring.block_to_load());
           load_other_scales(ring.to_fill(), ring.block_to_load());
         },
         [&] {
@@ -56,9 +56,10 @@ class WeightOnlyMainloop {
 
   using Decoder = RunDecoder<T::kFormat, T::kTokenType>;
 
-  /// It has no branch, so that its instructions can fill the gaps between the multiplications.
+  /// A negative block loads nothing. With no branch, this can fill the gaps between mma.syncs.
   template <bool kWhole>
-  __device__ void load(const Stage& stage, int block, bool enabled) const {
+  __device__ void load(const Stage& stage, int block) const {
+    const bool enabled = block >= 0;
     weights_.template load<kWhole>(stage.weights, block, enabled);
     tokens_.template load<kWhole>(stage.tokens, block, enabled);
     scales_.load(stage.weights + T::kWeightCodeBytes, block, 0, enabled && scales_.count() > 0);
@@ -90,9 +91,9 @@ class WeightOnlyMainloop {
         is_last = __all_sync(kAllLanes, waiting == 0 ? 1 : 0) != 0;
       }
       __syncwarp();  // Keeps the compiler from reading the whole stage ahead of the loop.
-      add_pass(stage, factors, sums, [&] {
-        load<true>(ring.to_fill(), ring.block_to_load(), is_last && ring.has_block_to_load());
-      });
+      // As the block depends on the pass, its addresses take no registers until they are needed.
+      const int block = is_last ? ring.block_to_load() : -1;
+      add_pass(stage, factors, sums, [&] { load<true>(ring.to_fill(), block); });
     } while (!is_last);
   }
 

@@ -113,10 +113,9 @@ class WideningMainloop {
   __device__ void load(const Stage& stage, int block) const {
     weights_.template load<kWhole>(stage.weights, block);
     tokens_.template load<kWhole>(stage.tokens, block);
-    if constexpr (!T::kScalesSums) return;
     const Scales& scales = inputs_.scales;
 #pragma unroll
-    for (int scale_step = 0; scale_step < kScaleSteps; ++scale_step) {
+    for (int scale_step = 0; scale_step < T::kStageScales; ++scale_step) {
       const int col = scale_col(block, scale_step);
       ptx::load_word(channel_scale(stage.weights, scale_step, thread_.lane),
                      channel_scales_ + col * scales.weights.col_stride);
@@ -144,9 +143,8 @@ class WideningMainloop {
     for (int step = 0; step < kMmaSteps; ++step) {
       weight_reader_.read(codes.weights[step], stage.weights, step);
     }
-    if constexpr (!T::kScalesSums) return codes;
 #pragma unroll
-    for (int scale_step = 0; scale_step < kScaleSteps; ++scale_step) {
+    for (int scale_step = 0; scale_step < T::kStageScales; ++scale_step) {
 #pragma unroll
       for (int i = 0; i < kChannelScales; ++i) {
         codes.channel_scales[scale_step][i] =

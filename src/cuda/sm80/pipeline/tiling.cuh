@@ -48,9 +48,10 @@ struct Tiling {
 
   static constexpr bool kHasFixedWidth = kKernel.channels != plan::sm80::kAnyWidth;
 
-  /// These two are the least that a launch may choose, unless the width is fixed.
+  /// These three are the least that a launch may choose, unless the width is fixed.
   static constexpr int kSliceWarps = kKernel.least_slice_warps();
-  static constexpr int kWeightBytes = kKernel.weight_bytes(kScalesSums ? kScaleSteps : 0);
+  static constexpr int kStageScales = kScalesSums ? kScaleSteps : 0;
+  static constexpr int kWeightBytes = kKernel.weight_bytes(kStageScales);
   static constexpr int kTurns = kKernel.turns(kSliceWarps);
 
   __device__ static int slice_warps(const Layout& layout) {
