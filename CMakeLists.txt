@@ -57,7 +57,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   octavo_add_isa(avx2 -march=x86-64-v3)
   set(avx512 -march=x86-64-v4 -mavx512vnni -mprefer-vector-width=512)
   octavo_add_isa(avx512 ${avx512})
-  octavo_add_isa(avx512_bf16 ${avx512} -mavx512bf16)
+  octavo_add_isa(avx512_bf16 ${avx512} -mavx512vbmi -mavx512bf16)
   octavo_add_isa(amx ${avx512} -mavx512vbmi)
 endif()
 

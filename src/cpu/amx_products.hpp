@@ -1,4 +1,4 @@
-// The blocking of both matmuls for AMX. A panel of transposed tokens stays in L2 while strips of
+// The blocking of matmuls for AMX. A panel of transposed tokens stays in L2 while strips of
 // weights pass.
 #pragma once
 
@@ -17,7 +17,7 @@ namespace octavo::cpu {
 class AmxPanel {
  public:
   struct Format {
-    void (*arrange)(const amx::Codes& tokens, int cols, amx::Square* out);
+    amx::Arrange arrange;
     int segment_squares;
     int block_cols;
   };
@@ -25,7 +25,7 @@ class AmxPanel {
   AmxPanel(const Format& format, int most_tokens, int k);
 
   /// Takes as many segments from column `first` as fit. Returns false if it held them already.
-  bool fill(const ConstMatrix& codes, const Tile& tile, int first);
+  bool fill(const Tokens& a, const Tile& tile, int first);
 
   amx::Panel view() const { return {squares_.data(), segments_, bands_}; }
   int end() const { return segments_.back().end(); }
@@ -33,7 +33,7 @@ class AmxPanel {
 
  private:
   struct Source {
-    const ConstMatrix* codes = nullptr;
+    const Tokens* tokens = nullptr;
     int first_token = 0;
     int first_col = 0;
     bool operator==(const Source&) const = default;
@@ -48,17 +48,17 @@ class AmxPanel {
   Source source_;
 };
 
-class AmxFp8Products {
+class AmxBf16Products {
  public:
   static TileLimits limits(const Problem& problem);
 
-  AmxFp8Products(const Host& host, const Problem& problem, const Tile& largest);
+  AmxBf16Products(const Host& host, const Problem& problem, const Tile& largest);
 
   const TileSums<float>& sum(const Problem& problem, const Tile& tile);
 
  private:
   void read_token_scales(const ConstQuantized& a, const Tile& tile);
-  void multiply_strip(const ConstQuantized& b, const Tile& tile, int channel);
+  void multiply_strip(const Weights& b, const Tile& tile, int channel);
 
   const amx::Kernels& kernels_;
   AmxPanel panel_;
@@ -67,18 +67,21 @@ class AmxFp8Products {
   std::vector<std::uint8_t> gathered_;
 };
 
-class AmxW4A8Products {
+class AmxInt8Products {
  public:
   static TileLimits limits(const Problem& problem);
 
-  AmxW4A8Products(const Host& host, const Problem& problem, const Tile& largest);
+  AmxInt8Products(const Host& host, const Problem& problem, const Tile& largest);
 
   const TileSums<std::int32_t>& sum(const Problem& problem, const Tile& tile);
 
  private:
+  void multiply_strip(const Weights& b, const Tile& tile, int channel);
+
   const amx::Kernels& kernels_;
   AmxPanel panel_;
   TileSums<std::int32_t> sums_;
+  std::vector<std::uint8_t> gathered_;
 };
 
 }  // namespace octavo::cpu

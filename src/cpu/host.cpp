@@ -29,9 +29,10 @@ CpuIsa processors_isa() {
   if (!__builtin_cpu_supports("x86-64-v4") || !__builtin_cpu_supports("avx512vnni")) {
     return CpuIsa::avx2;
   }
-  if (!__builtin_cpu_supports("avx512bf16")) return CpuIsa::avx512;
-  const bool has_amx = __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8") &&
-                       __builtin_cpu_supports("avx512vbmi");
+  if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi")) {
+    return CpuIsa::avx512;
+  }
+  const bool has_amx = __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8");
   return has_amx ? CpuIsa::amx : CpuIsa::avx512_bf16;
 }
 

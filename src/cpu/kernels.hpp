@@ -8,6 +8,7 @@
 #include <span>
 
 #include "format/qserve.hpp"
+#include "format/table.hpp"
 #include "octavo/matrix.hpp"
 
 namespace octavo::cpu {
@@ -39,16 +40,12 @@ struct RowKernels {
   float (*sum_of_squares)(std::span<const float> values);
   void (*gate)(std::span<float> gates, const float* ups, float limit);
   void (*add_weighted)(std::span<float> sums, const float* values, float weight);
+  /// Turns `biases` into the results of exact sums. `zeros` is null unless the channels have any.
+  void (*finish)(std::span<float> biases, const std::int32_t* sums, const float* scales,
+                 const float* zeros, float token_scale, float row_sum);
 };
 
-// FP8 is multiplied as dot products, with vectors along K. A *segment* of K lies within one block
-// of scales, and a *span* is a few segments.
-inline constexpr int kSegmentCols = 128;
-inline constexpr int kSegmentAlignment = 32;  ///< Segments are padded with zeros to a multiple.
-inline constexpr int kSpanSegments = 8;
-inline constexpr int kSpanCols = kSpanSegments * kSegmentCols;
-inline constexpr int kStripChannels = 4;
-
+/// Columns that lie within one block of scales.
 struct Segment {
   int block;
   int first;
@@ -58,42 +55,105 @@ struct Segment {
 };
 
 /// `first` is the end of the segment before.
-inline Segment segment_at(int first, int k, int block_cols) {
+inline Segment segment_at(int first, int k, int block_cols, int most_cols) {
   return {first / block_cols, first,
-          std::min({kSegmentCols, block_cols - first % block_cols, k - first})};
+          std::min({most_cols, block_cols - first % block_cols, k - first})};
 }
 
-/// The value of a code without its sign, for tables.
-consteval float fp8_magnitude(int code) {
-  if (code == 127) return __builtin_nanf("");
-  const int exponent = code / 8;
-  const int steps = exponent == 0 ? code : (8 + code % 8) << (exponent - 1);
-  return static_cast<float>(steps) * 0x1p-9F;
-}
+/// Rows of neighbouring elements.
+struct Rows {
+  const std::uint8_t* first;
+  std::ptrdiff_t stride;  ///< In bytes.
+  int count;
 
-/// A row's span, in a format that the instruction set multiplies.
-struct alignas(kLineBytes) WideSpan {
-  std::array<float, kSpanCols> words;
-  std::array<float, kSpanSegments> scales;
+  /// Rows past the last repeat it.
+  const std::uint8_t* row(int i) const { return first + std::min(i, count - 1) * stride; }
 };
 
-struct Fp8Strip {
-  const WideSpan* channels;  ///< `kStripChannels` of them.
-  const WideSpan* tokens;
+/// Prefetches rows in the order of their addresses. Memory serves that much faster than the order
+/// in which a strip is read, a little of each row at a time.
+class Lookahead {
+ public:
+  /// The first `bytes` of each row.
+  Lookahead(const Rows& rows, std::ptrdiff_t bytes) : rows_(rows), bytes_(bytes) {}
+
+  /// Always inlined: GCC may take a call that only prefetches to have no effect, and drop it.
+  [[gnu::always_inline]] void prefetch_line() {
+    __builtin_prefetch(rows_.first + byte_);
+    byte_ += kLineBytes;
+    if (byte_ >= bytes_) [[unlikely]] {
+      byte_ = 0;
+      if (--rows_.count > 0) rows_.first += rows_.stride;
+    }
+  }
+
+ private:
+  Rows rows_;
+  std::ptrdiff_t bytes_;
+  std::ptrdiff_t byte_ = 0;
+};
+
+// Weights in plain rows are multiplied as dot products, by a *strip* of channels and a *span* of
+// segments at a time. Both sides are first widened to a type that the instruction set multiplies.
+inline constexpr int kMostStripChannels = 16;
+inline constexpr int kSpanBytes = 1024;  ///< Of a widened row. A strip then takes half of L1.
+inline constexpr int kSpanSegments = 16;
+inline constexpr int kSpareSpans = 8;  ///< After a panel, so that prefetches stay within it.
+inline constexpr int kLaneCodes = 16;  ///< Segments are padded with zeros to a multiple.
+
+struct alignas(kLineBytes) TokenSpan {
+  std::array<std::byte, kSpanBytes> values;
+  std::array<float, kSpanSegments> scales;
+  std::int32_t excess;  ///< By which integer sums are too large, if the weights are raised.
+};
+
+struct alignas(kLineBytes) WeightSpan {
+  std::array<std::byte, std::size_t{kMostStripChannels} * kSpanBytes> steps;
+  std::array<std::array<float, kMostStripChannels>, kSpanSegments> scales;
+};
+
+struct DotStrip {
+  const WeightSpan* weights;
+  const TokenSpan* tokens;
   int token_count;
-  int segments;
-  int segment_cols;
-  float* sums;  ///< The first token's, for these channels. They are added to.
+  int cols;
+  int segment_cols;  ///< The last segment may have fewer.
+  /// The first token's, for these channels. They are added to. INT8 tokens have int32 sums and one
+  /// segment, whose scales are not applied. Others have fp32 sums.
+  void* sums;
   std::ptrdiff_t sums_stride;
 };
 
-struct Fp8Kernels {
-  /// `count` is a multiple of `kSegmentAlignment`. As many bytes at `upcoming` are prefetched.
-  void (*widen_weights)(const std::uint8_t* codes, int count, const std::uint8_t* upcoming,
-                        WideSpan& out);
-  void (*widen_tokens)(const std::uint8_t* codes, int count, WideSpan& out);
+/// For one format of weights and one type of token.
+struct DotKernels {
+  int strip_channels;
+  int span_cols;
+  /// As much of `upcoming` is prefetched.
+  void (*widen_weights)(const Rows& codes, int cols, WeightSpan& out, Lookahead& upcoming);
+  /// It may read on to a multiple of `kLineBytes` columns.
+  void (*widen_tokens)(const std::uint8_t* values, int cols, TokenSpan& out);
   /// A result's bits depend on no other token or channel.
-  void (*multiply)(const Fp8Strip& strip);
+  void (*multiply)(const DotStrip& strip);
+};
+
+/// An entry for each type of token.
+template <class Entry>
+struct ByTokens {
+  Entry fp8{};
+  Entry int8{};
+  Entry bf16{};
+  Entry fp16{};
+  Entry fp32{};
+
+  const Entry& operator[](DType tokens) const {
+    switch (tokens) {
+      case DType::fp8: return fp8;
+      case DType::int8: return int8;
+      case DType::bf16: return bf16;
+      case DType::fp16: return fp16;
+      default: return fp32;
+    }
+  }
 };
 
 /// A token's share of a group. Each word of four codes lies where a line of packed weights has the
@@ -129,14 +189,11 @@ struct W4A8Kernels {
   /// Returns the sum of the group's codes.
   std::int32_t (*arrange)(const std::int8_t* codes, TokenGroup& out);
   void (*multiply)(const W4A8Strip& strip);
-  /// Turns `biases` into results. `zeros` is null for per-group weights.
-  void (*finish)(std::span<float> biases, const std::int32_t* sums, const float* scales,
-                 const float* zeros, float token_scale, float row_sum);
 };
 
 struct Kernels {
   RowKernels rows;
-  Fp8Kernels fp8;
+  std::array<ByTokens<DotKernels>, format::kCount> dots;
   W4A8Kernels w4a8;
 };
 

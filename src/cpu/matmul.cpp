@@ -8,6 +8,7 @@
 #include "cpu/amx_products.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/row_source.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tile_sums.hpp"
 #include "cpu/tiles.hpp"
@@ -32,6 +33,14 @@ std::span<float> load_channels(const ConstMatrix& row, float absent, const Tile&
   return values;
 }
 
+/// For weights with one scale along K. Channels may share it.
+std::span<float> load_scales(const Weights& b, const Tile& tile, const Kernels& kernels,
+                             ChannelValues& buffer) {
+  if (b.block.rows == 1) return load_channels(transposed(b.scales), 0, tile, kernels, buffer);
+  for (int i = 0; i < tile.channels; ++i) buffer.at(i) = RowScales(b, tile.first_channel + i)[0];
+  return std::span(buffer).first(tile.channels);
+}
+
 void store(const Problem& problem, const Tile& tile, const TileSums<float>& sums,
            const Kernels& kernels) {
   ChannelValues buffer;
@@ -46,7 +55,7 @@ void store(const Problem& problem, const Tile& tile, const TileSums<float>& sums
 void store(const Problem& problem, const Tile& tile, const TileSums<std::int32_t>& sums,
            const Kernels& kernels) {
   std::array<ChannelValues, 4> buffers;
-  const auto scales = load_channels(transposed(problem.b.scales), 0, tile, kernels, buffers[0]);
+  const auto scales = load_scales(problem.b, tile, kernels, buffers[0]);
   const auto zeros = load_channels(transposed(problem.b.zeros), 0, tile, kernels, buffers[1]);
   const auto biases = load_channels(problem.bias, int8::kNoBias, tile, kernels, buffers[2]);
   const auto results = std::span(buffers[3]).first(tile.channels);
@@ -58,7 +67,7 @@ void store(const Problem& problem, const Tile& tile, const TileSums<std::int32_t
     kernels.rows.load(problem.a.scales, {row}, {&token_scale, 1});
     if (per_channel) kernels.rows.load(problem.a.sums, {row}, {&row_sum, 1});
     std::ranges::copy(biases, results.begin());
-    kernels.w4a8.finish(results, sums.at(token, 0), scales.data(),
+    kernels.rows.finish(results, sums.at(token, 0), scales.data(),
                         per_channel ? zeros.data() : nullptr, token_scale, row_sum);
     kernels.rows.store(problem.out, {row, tile.first_channel}, results);
   }
@@ -95,18 +104,24 @@ void run_tiles(std::span<const Problem> problems, const Host& host) {
 void matmul(std::span<const Problem> problems, const Host& host) {
   if (problems.empty()) return;
   const format::Operands operands = problems[0].operands();
-  if (operands.tokens == DType::fp8) {
-    // AMX rounds its own way, so it takes every batch: a row's bits must not depend on their size.
-    if (host.amx != nullptr) return run_tiles<AmxFp8Products>(problems, host);
-    return run_tiles<VectorFp8Products>(problems, host);
-  }
-  if (operands.has_exact_sums() && operands.description().is_packed()) {
+  const bool is_packed = operands.description().is_packed();
+  const bool has_amx = host.amx != nullptr && host.amx->arrange[operands.tokens] != nullptr;
+  if (operands.has_exact_sums()) {
     // Both ways are exact, and less than a register of tokens does not repay decoding the weights.
-    if (host.amx != nullptr && problems[0].m() >= amx::kSide)
-      return run_tiles<AmxW4A8Products>(problems, host);
-    return run_tiles<VectorW4A8Products>(problems, host);
+    std::int64_t rows = 0;
+    for (const Problem& problem : problems) rows += problem.m();
+    if (has_amx && rows >= amx::kSide * std::ssize(problems))
+      return run_tiles<AmxInt8Products>(problems, host);
+    if (is_packed) return run_tiles<VectorW4A8Products>(problems, host);
+    return run_tiles<VectorDotProducts<std::int32_t>>(problems, host);
   }
-  for (const Problem& problem : problems) reference::matmul(problem);
+  if (is_packed) {
+    for (const Problem& problem : problems) reference::matmul(problem);
+    return;
+  }
+  // AMX rounds its own way, so it takes every batch: a row's bits must not depend on their size.
+  if (has_amx) return run_tiles<AmxBf16Products>(problems, host);
+  run_tiles<VectorDotProducts<float>>(problems, host);
 }
 
 }  // namespace octavo::cpu

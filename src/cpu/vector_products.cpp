@@ -1,6 +1,7 @@
 #include "cpu/vector_products.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 
 #include "cpu/packed_strip.hpp"
@@ -11,112 +12,122 @@ namespace {
 using qserve::kGroupCols;
 using qserve::kPackSide;
 
-static_assert(kTileChannelStep % kPackSide == 0);
+static_assert(kTileChannelStep % kPackSide == 0 && kTileChannelStep % kMostStripChannels == 0);
 
-constexpr int kPanelSpans = 72;  // 300 KB in fp32.
-constexpr int kTokenStep = 12;   // Whole batches of the inner loops, or nearly.
-constexpr int kTileChannels = 256;
+constexpr int kPanelSpans = 264;  // 300 KB.
+constexpr int kTokenStep = 12;    // Whole batches of the inner loops, or nearly.
+
+const DotKernels& dots_for(const Kernels& kernels, const format::Operands& operands) {
+  return kernels.dots.at(static_cast<std::size_t>(operands.weights))[operands.tokens];
+}
 
 }  // namespace
 
-VectorFp8Products::Span::Span(int first, int k, int block_cols)
-    : segment_cols(round_up(std::min(block_cols, kSegmentCols), kSegmentAlignment)), end(first) {
-  for (; size < kSpanSegments && end < k; ++size) {
-    segments.at(size) = segment_at(end, k, block_cols);
-    end = segments.at(size).end();
-  }
+template <class Sum>
+TileLimits VectorDotProducts<Sum>::limits(const Problem& /*problem*/) {
+  // Tiles narrow as threads share them, and a tall, narrow one would mostly widen its tokens.
+  return {kPanelSpans / 2, kTokenStep, kMostTileChannels};
 }
 
-TileLimits VectorFp8Products::limits(const Problem& /*problem*/) {
-  return {kPanelSpans, kTokenStep, kTileChannels};
-}
-
-VectorFp8Products::VectorFp8Products(const Host& host, const Problem& problem, const Tile& largest)
-    : kernels_(host.kernels.fp8),
-      panel_spans_(std::min(largest.tokens * ceil_div(problem.k(), kSpanCols), kPanelSpans)),
-      wide_(kStripChannels + panel_spans_),
+template <class Sum>
+VectorDotProducts<Sum>::VectorDotProducts(const Host& host, const Problem& problem,
+                                          const Tile& largest)
+    : kernels_(dots_for(host.kernels, problem.operands())),
+      panel_spans_(static_cast<int>(std::min<std::int64_t>(
+          std::int64_t{largest.tokens} * ceil_div(problem.k(), kernels_.span_cols), kPanelSpans))),
+      panel_(panel_spans_ + kSpareSpans),
+      strip_(1),
       sums_(largest, 1) {}
 
-const TileSums<float>& VectorFp8Products::sum(const Problem& problem, const Tile& tile) {
+template <class Sum>
+const TileSums<Sum>& VectorDotProducts<Sum>::sum(const Problem& problem, const Tile& tile) {
   sums_.clear(tile);
-  for (int k = 0; k < problem.k(); k = spans_.back().end) {
-    widen_panel(problem.a, tile, k);
-    for (int channel = 0; channel < tile.channels; channel += kStripChannels) {
-      multiply_strip(problem.b, tile, channel);
+  for (int k = 0; k < problem.k(); k = spans_.back().end()) {
+    widen_panel(problem, tile, k);
+    for (int channel = 0; channel < tile.channels; channel += kernels_.strip_channels) {
+      multiply_strip(problem, tile, channel);
     }
   }
   return sums_;
 }
 
-/// The row's own memory if it needs neither gathering nor padding.
-const std::uint8_t* VectorFp8Products::codes_of(const ConstMatrix& codes, int row,
-                                                const Span& span) {
-  if (codes.col_stride == 1 && !span.needs_padding()) {
-    return element<std::uint8_t>(codes, row, span.segments[0].first);
-  }
-  std::uint8_t* place = gathered_.data();
-  for (const auto& [block, first, count] : std::span(span.segments).first(span.size)) {
-    const std::uint8_t* source = element<std::uint8_t>(codes, row, first);
-    if (const std::int64_t stride = codes.col_stride; stride == 1) {
-      std::copy_n(source, count, place);
-    } else {
-      for (int i = 0; i < count; ++i) place[i] = source[i * stride];
-    }
-    std::fill(place + count, place + span.segment_cols, 0);
-    place += span.segment_cols;
-  }
-  return gathered_.data();
-}
-
-void VectorFp8Products::read_scales(const ConstQuantized& operand, int row, const Span& span,
-                                    WideSpan& out) {
-  const int block_row = row / static_cast<int>(operand.block.rows);
-  // Those past the last segment repeat the first block's, and are not used.
-  for (int i = 0; i < kSpanSegments; ++i) {
-    out.scales.at(i) = *element<float>(operand.scales, block_row, span.segments.at(i).block);
-  }
-}
-
 /// Fewer tokens make a longer panel, so that each row of weights is read in one sweep.
-void VectorFp8Products::widen_panel(const ConstQuantized& a, const Tile& tile, int k) {
+template <class Sum>
+void VectorDotProducts<Sum>::widen_panel(const Problem& problem, const Tile& tile, int k) {
+  constexpr int kRowsAhead = 4;
+  const RowSource tokens(problem.a);
+  const auto block_cols = static_cast<int>(problem.b.block.cols);
+  TokenSpan* out = panel_.data();
   spans_.clear();
-  WideSpan* out = &wide_[kStripChannels];
-  while (k < a.codes.cols && std::ssize(spans_) < panel_spans_ / tile.tokens) {
-    const Span& span = spans_.emplace_back(k, a.codes.cols, a.block.cols);
+  while (k < problem.k() && std::ssize(spans_) < panel_spans_ / tile.tokens) {
+    const Span& span = spans_.emplace_back(k, problem.k(), block_cols, kernels_.span_cols);
     for (int row = tile.first_token; row < tile.first_token + tile.tokens; ++row, ++out) {
-      kernels_.widen_tokens(codes_of(a.codes, row, span), span.padded_cols(), *out);
-      read_scales(a, row, span, *out);
+      if (problem.m() - row > kRowsAhead) tokens.prefetch(row + kRowsAhead, k, span.end() - k);
+      const Rows token = span.rows_of(tokens, row, 1, kLineBytes, gathered_);
+      kernels_.widen_tokens(token.first, span.cols(), *out);
+      if constexpr (kIsScaled) {
+        const RowScales scales(problem.a, row);
+        std::ranges::transform(span.segments(), out->scales.begin(),
+                               [&](const Segment& segment) { return scales[segment.block]; });
+      }
     }
-    k = span.end;
+    k = span.end();
   }
 }
 
-void VectorFp8Products::multiply_strip(const ConstQuantized& b, const Tile& tile, int channel) {
-  const int last = static_cast<int>(b.codes.rows) - 1;
-  const WideSpan* tokens = &wide_[kStripChannels];
+/// After a panel's last strip comes the first of the next panel, or of the next tile.
+template <class Sum>
+Lookahead VectorDotProducts<Sum>::strip_after(const Problem& problem, const Tile& tile,
+                                              int channel) const {
+  int first = spans_.front().first();
+  const int cols = spans_.back().end() - first;
+  int next = channel + kernels_.strip_channels;
+  if (next >= tile.channels) {
+    first = spans_.back().end() % problem.k();
+    if (first > 0 || next >= problem.n() - tile.first_channel) next = 0;
+  }
+  const RowSource weights(problem.b);
+  const int neighbours = weights.has_neighbouring_cols() ? std::min(cols, problem.k() - first) : 1;
+  return {weights.rows(tile.first_channel + next, kernels_.strip_channels, first),
+          weights.bytes(neighbours)};
+}
+
+template <class Sum>
+void VectorDotProducts<Sum>::multiply_strip(const Problem& problem, const Tile& tile, int channel) {
+  const RowSource weights(problem.b);
+  const int channels = kernels_.strip_channels;
+  const int n = tile.first_channel + channel;
+  Lookahead upcoming = strip_after(problem, tile, channel);
+  std::array<RowScales, kMostStripChannels> scales;
+  for (int i = 0; kIsScaled && i < std::min(channels, problem.n() - n); ++i) {
+    scales.at(i) = {problem.b, n + i};
+  }
+  const TokenSpan* tokens = panel_.data();
   for (const Span& span : spans_) {
-    for (int i = 0; i < kStripChannels; ++i) {
-      const int row = std::min(tile.first_channel + channel + i, last);
-      const std::uint8_t* codes = codes_of(b.codes, row, span);
-      const int rows_ahead = codes == gathered_.data() ? 0 : std::min(kStripChannels, last - row);
-      kernels_.widen_weights(codes, span.padded_cols(), codes + rows_ahead * b.codes.row_stride,
-                             wide_[i]);
-      read_scales(b, row, span, wide_[i]);
+    const Rows codes = span.rows_of(weights, n, channels, kLaneCodes, gathered_);
+    kernels_.widen_weights(codes, span.cols(), strip_[0], upcoming);
+    for (std::size_t i = 0; kIsScaled && i < span.segments().size(); ++i) {
+      const int block = span.segments()[i].block;
+      for (int c = 0; c < channels; ++c) strip_[0].scales[i][c] = scales[c][block];
     }
-    kernels_.multiply({.channels = wide_.data(),
+    kernels_.multiply({.weights = strip_.data(),
                        .tokens = tokens,
                        .token_count = tile.tokens,
-                       .segments = span.size,
-                       .segment_cols = span.segment_cols,
+                       .cols = span.cols(),
+                       .segment_cols = span.segment_cols(),
                        .sums = sums_.at(0, channel),
                        .sums_stride = sums_.stride()});
     tokens += tile.tokens;
   }
 }
 
+template class VectorDotProducts<float>;
+template class VectorDotProducts<std::int32_t>;
+
 TileLimits VectorW4A8Products::limits(const Problem& problem) {
   constexpr int kPanelCols = 128 * 1024;  // 256 KB once arranged.
-  constexpr int kBatch = 8;               // Of the widest inner loop.
+  constexpr int kTileChannels = 256;
+  constexpr int kBatch = 8;  // Of the widest inner loop.
   const int batches = std::clamp(kPanelCols / kBatch / std::max(problem.k(), 1), 1, 12);
   return {batches * kBatch, kTokenStep, kTileChannels};
 }
@@ -134,7 +145,8 @@ const TileSums<std::int32_t>& VectorW4A8Products::sum(const Problem& problem, co
     sums_.clear(tile);
     return sums_;
   }
-  if (tile.first_token != arranged_from_) arrange(problem.a.codes, tile);
+  const std::pair source(&problem, tile.first_token);
+  if (std::exchange(arranged_, source) != source) arrange(problem.a.codes, tile);
   const Weights& b = problem.b;
   for (int channel = 0; channel < tile.channels; channel += kPackSide) {
     kernels_.multiply({.weights = packed_strip(b, tile.first_channel + channel),
@@ -162,7 +174,6 @@ void VectorW4A8Products::arrange(const ConstMatrix& codes, const Tile& tile) {
     for (int j = 0; j < count; ++j) gathered.at(j) = source[j * codes.col_stride];
     token_sums_[i] = kernels_.arrange(gathered.data(), tokens_[i]);
   }
-  arranged_from_ = tile.first_token;
 }
 
 }  // namespace octavo::cpu

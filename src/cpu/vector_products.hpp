@@ -1,54 +1,46 @@
-// The blocking of both matmuls for vector units. A panel of tokens stays in L2 while strips of
+// The blocking of matmuls for vector units. A panel of tokens stays in L2 while strips of
 // weights pass.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "cpu/backend.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/scratch.hpp"
+#include "cpu/span.hpp"
 #include "cpu/tile_sums.hpp"
 #include "cpu/tiles.hpp"
 
 namespace octavo::cpu {
 
-/// Tokens are widened into the panel, and each strip of weights into L1 as its turn comes.
-class VectorFp8Products {
+/// For weights in plain rows. Tokens are widened into the panel, and each strip of weights into L1
+/// as its turn comes.
+template <class Sum>
+class VectorDotProducts {
  public:
   static TileLimits limits(const Problem& problem);
 
-  VectorFp8Products(const Host& host, const Problem& problem, const Tile& largest);
+  VectorDotProducts(const Host& host, const Problem& problem, const Tile& largest);
 
-  const TileSums<float>& sum(const Problem& problem, const Tile& tile);
+  const TileSums<Sum>& sum(const Problem& problem, const Tile& tile);
 
  private:
-  /// Where a span's segments lie.
-  struct Span {
-    /// The span that starts at `first`, which is the end of the one before.
-    Span(int first, int k, int block_cols);
+  static constexpr bool kIsScaled = std::is_floating_point_v<Sum>;
 
-    int padded_cols() const { return size * segment_cols; }
-    bool needs_padding() const { return end - segments[0].first < padded_cols(); }
+  void widen_panel(const Problem& problem, const Tile& tile, int k);
+  Lookahead strip_after(const Problem& problem, const Tile& tile, int channel) const;
+  void multiply_strip(const Problem& problem, const Tile& tile, int channel);
 
-    std::array<Segment, kSpanSegments> segments{};
-    int size = 0;
-    int segment_cols;
-    int end;
-  };
-
-  const std::uint8_t* codes_of(const ConstMatrix& codes, int row, const Span& span);
-  static void read_scales(const ConstQuantized& operand, int row, const Span& span, WideSpan& out);
-  void widen_panel(const ConstQuantized& a, const Tile& tile, int k);
-  void multiply_strip(const ConstQuantized& b, const Tile& tile, int channel);
-
-  const Fp8Kernels& kernels_;
+  const DotKernels& kernels_;
   int panel_spans_;
-  Scratch<WideSpan> wide_;  ///< The strip, and then the panel.
-  TileSums<float> sums_;
+  Scratch<TokenSpan> panel_;
+  Scratch<WeightSpan> strip_;
+  TileSums<Sum> sums_;
   std::vector<Span> spans_;
-  std::array<std::uint8_t, kSpanCols> gathered_;
+  std::vector<std::uint8_t> gathered_;
 };
 
 /// The panel holds all of K, and weights are multiplied as they are stored.
@@ -68,7 +60,7 @@ class VectorW4A8Products {
   Scratch<TokenGroup> tokens_;
   Scratch<std::int32_t> token_sums_;
   TileSums<std::int32_t> sums_;
-  int arranged_from_ = -1;
+  std::pair<const Problem*, int> arranged_;  ///< Whose tokens the panel holds, and from which.
 };
 
 }  // namespace octavo::cpu

@@ -20,6 +20,7 @@
 #include "numeric/int8.hpp"
 #include "octavo/octavo.hpp"
 #include "ops/weight.hpp"
+#include "reference/element.hpp"
 #include "reference/reference.hpp"
 
 namespace octavo::cpu {
@@ -124,14 +125,63 @@ class EachIsa : public testing::TestWithParam<CpuIsa> {
                   [&] { return static_cast<std::int8_t>(least - 1 + up_to(count)); });
   }
 
+  /// From -7 to 7, so that no sum is rounded. Every fourth matrix lies column by column.
+  Matrix small_integers(DType dtype, std::int64_t rows, std::int64_t cols) {
+    if (dtype == DType::int8) return maybe_transposed(bytes(rows, cols, -7, 15));
+    const Matrix matrix{buffers_.emplace_back(rows * cols * size_of(dtype)).data(), dtype, rows,
+                        cols};
+    for (std::int64_t i = 0; i < rows * cols; ++i) {
+      reference::store(matrix, i / cols, i % cols, static_cast<float>(up_to(15) - 8));
+    }
+    return maybe_transposed(matrix);
+  }
+
+  Matrix maybe_transposed(Matrix matrix) {
+    if (up_to(4) == 1) {
+      matrix.row_stride = 1;
+      matrix.col_stride = matrix.rows;
+    }
+    return matrix;
+  }
+
+  /// With sums in fp32, on ragged shapes and blocks of any size.
+  void expect_the_references_results(const format::Operands& operands) {
+    SCOPED_TRACE(describe(operands));
+    for (int trial = 0; trial < 20; ++trial) {
+      const int k = trial % 2 == 0 ? up_to(1500) : 16 * up_to(80);
+      const std::array widths = {up_to(20), up_to(700), 32, 128, k};
+      const Block block{up_to(3), std::min(k, widths.at(up_to(widths.size()) - 1))};
+      const std::int64_t blocks = ceil_div<std::int64_t>(k, block.cols);
+      Problem problem = Problem::of_shape(any_tokens(trial), up_to(70), k, block, operands);
+      const std::int64_t n = problem.n();
+      problem.a.codes = small_integers(operands.tokens, problem.m(), k);
+      if (operands.has_quantized_tokens()) problem.a.scales = powers_of_two(problem.m(), blocks);
+      problem.b.codes = small_integers(operands.description().stored, n, k);
+      problem.b.scales = maybe_transposed(powers_of_two(ceil_div(n, block.rows), blocks));
+      problem.bias = powers_of_two(1, n);
+      expect_the_references_result(problem);
+    }
+  }
+
+  /// As one problem, and with its rows in two groups.
   static void expect_the_references_result(Problem problem) {
-    std::vector<float> got(std::size_t{1} * problem.m() * problem.n());
-    std::vector<float> want(got.size());
-    problem.out = {got.data(), DType::fp32, problem.m(), problem.n()};
-    matmul({&problem, 1}, Host(GetParam(), {}));
-    problem.out.data = want.data();
-    reference::matmul(problem);
-    EXPECT_EQ(got, want) << problem.m() << " x " << problem.n() << " x " << problem.k();
+    const int m = problem.m();
+    SCOPED_TRACE(testing::Message() << m << " x " << problem.n() << " x " << problem.k()
+                                    << " in blocks of " << problem.b.block.cols);
+    const auto results_of = [&](const auto& multiply) {
+      std::vector<float> results(std::size_t{1} * m * problem.n());
+      problem.out = {results.data(), DType::fp32, m, problem.n()};
+      multiply();
+      return results;
+    };
+    const Host host(GetParam(), {});
+    const auto want = results_of([&] { reference::matmul(problem); });
+    EXPECT_EQ(results_of([&] { matmul({&problem, 1}, host); }), want);
+    if (m < 3) return;
+    const auto rows = [&](int first, int end) {
+      return problem.of({.expert = 0, .first_row = first, .rows = end - first});
+    };
+    EXPECT_EQ(results_of([&] { matmul(std::array{rows(0, m / 3), rows(m / 3, m)}, host); }), want);
   }
 
   /// Rows that start with a random largest value, and go on with those around each tie between two
@@ -198,19 +248,46 @@ TEST_P(EachIsa, RoundsToInt8AsDivisionDoes) {
   EXPECT_EQ(got.bytes, want.bytes);
 }
 
-TEST_P(EachIsa, MultipliesFp8WithinItsBuffers) {
+TEST_P(EachIsa, MultipliesEveryFormatWithinItsBuffers) {
+  for (std::size_t index = 0; index < format::kCount; ++index) {
+    const format::Description& description = format::kDescriptions.at(index);
+    if (description.is_packed()) continue;
+    for (const DType tokens : {description.byte_tokens, DType::bf16, DType::fp16, DType::fp32}) {
+      const format::Operands operands{static_cast<Format>(index), tokens};
+      if (!operands.has_exact_sums()) expect_the_references_results(operands);
+    }
+  }
+}
+
+TEST_P(EachIsa, MultipliesInt8WithinItsBuffers) {
   for (int trial = 0; trial < 30; ++trial) {
-    const int k = trial % 2 == 0 ? up_to(1500) : 128 * up_to(10);
-    const int block_cols = std::min(k, trial % 3 == 0 ? up_to(300) : 128);
-    const auto operand = [&](std::int64_t rows) {
-      const auto code = [&] { return Fp8::encode(static_cast<float>(up_to(15) - 8)); };
-      return Quantized{filled(DType::fp8, rows, k, code),
-                       powers_of_two(rows, ceil_div(k, block_cols)),
-                       {1, block_cols}};
-    };
+    const int m = any_tokens(trial);
     const int n = up_to(70);
+    const int k = trial % 2 == 0 ? up_to(2500) : 16 * up_to(150);
+    const int block_rows = std::min(n, trial % 3 == 0 ? up_to(70) : 1);
+    const auto scales = [&](std::int64_t rows) {
+      return filled(DType::fp32, rows, 1, [&] { return 1 / static_cast<float>(up_to(1000)); });
+    };
+    const auto codes = [&](std::int64_t rows) {
+      return maybe_transposed(bytes(rows, k, -128, 256));
+    };
+    const Quantized weight{codes(n), scales(ceil_div(n, block_rows)), {block_rows, k}};
     expect_the_references_result(
-        {{operand(any_tokens(trial))}, Weight::fp8(operand(n)).parts(), {}, powers_of_two(1, n)});
+        {{{codes(m), scales(m), {1, k}}}, Weight::int8(weight).parts(), {}, powers_of_two(1, n)});
+  }
+}
+
+/// Products of bytes saturate in some instructions, and others take one side as unsigned.
+TEST_P(EachIsa, SumsTheLargestInt8ProductsExactly) {
+  constexpr int kCols = int8::kMaxCols;
+  const auto extremes = [&](int rows) {
+    const auto code = [i = 0]() mutable -> std::int8_t {
+      return i++ / kCols % 2 == 0 ? -128 : 127;
+    };
+    return Quantized{filled(DType::int8, rows, kCols, code), powers_of_two(rows, 1), {1, kCols}};
+  };
+  for (const int m : {2, 16}) {
+    expect_the_references_result({{extremes(m)}, Weight::int8(extremes(2)).parts(), {}, {}});
   }
 }
 

@@ -40,6 +40,16 @@ void check_byte_codes(float (*definition)(int)) {
     ASSERT_PRED2(is_same, second, definition(pair / 256)) << "codes " << pair;
   }
 
+  // These scales end in two zero bits, so that a product is rounded just once.
+  for (const float scale : {0x1.234568p-9F, -0x1.FFFFF8p20F, 0x1p-100F}) {
+    for (int code = 0; code < 256; ++code) {
+      const auto [first, second] = Codes<kFormat>::decode(code << 8 | 1, scale);
+      ASSERT_EQ(first, definition(1) * scale);
+      // Adding zero drops the sign of a zero, which no sum would keep.
+      ASSERT_PRED2(is_same, second + 0.0F, definition(code) * scale + 0.0F) << code;
+    }
+  }
+
   std::array<std::uint8_t, 256> codes{};
   std::iota(codes.begin(), codes.end(), 0);
   Weights by_columns;

@@ -1,7 +1,5 @@
 // Walks the grouped schedule as the GPU would, with the clusters drawing work indices in a random
 // order.
-#include "plan/grouped_plan.hpp"
-
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -11,8 +9,10 @@
 #include <limits>
 #include <random>
 #include <set>
+#include <variant>
 #include <vector>
 
+#include "plan/plan.hpp"
 #include "plan/work_index.hpp"
 
 namespace octavo::plan {
@@ -43,23 +43,26 @@ class Sample {
     if (layout != Layout::masked) owners.push_back(-1);
     if (layout == Layout::row_ids) values = owners;
 
-    problem.all = MatmulProblem::of_shape(std::ssize(owners), up_to(11), 16LL * up_to(10),
-                                          kBlocks.at(trial % kBlocks.size()));
-    problem.all.batch_invariant = random_() % 4 == 0;
-    problem.all.max_sms = random_() % 3 == 0 ? up_to(7) : 0;
-    problem.experts = experts;
+    problem = Problem::of_shape(std::ssize(owners), up_to(11), 16LL * up_to(10),
+                                kBlocks.at(trial % kBlocks.size()));
+    problem.batch_invariant = random_() % 4 == 0;
+    problem.max_sms = random_() % 3 == 0 ? up_to(7) : 0;
+    problem.b.is_stack = true;
+    problem.b.experts = experts;
     problem.groups = {layout,
                       {values.data(), DType::int64, 1, std::ssize(values)},
                       {starts.data(), DType::int64, 1, experts}};
-    plan = plan_grouped(problem, {Backend::sm90, random_() % 2 == 0 ? 132 : up_to(8)});
+    Target target = kH100;
+    if (random_() % 2 == 0) target.sm_count = up_to(7);
+    plan = std::get<sm90::Launch>(best_plan(problem, target).launch);
   }
 
   /// Calls `visit` on every block's every tile.
   template <class Visit>
   void walk(Visit visit) {
-    const GroupedSchedule schedule = schedule_of(problem, plan);
+    const GroupedSchedule schedule = plan.schedule(problem.table());
     const Mix mix(units(schedule, List::light), units(schedule, List::heavy));
-    const int clusters = plan.blocks / plan.sharers;
+    const int clusters = plan.blocks / plan.sharers();
     split = schedule.split_for(mix.size(), clusters);
     std::vector readers(clusters, WorkReader<OneLane>(schedule, mix));
     for (int job = 0; job < mix.size() * split; ++job) {
@@ -67,7 +70,7 @@ class Sample {
       ASSERT_TRUE(split == 1 || job < clusters) << "a block has room for one part's sums";
       const Place place = readers[cluster].place_of(job / split);
       const Tile leader = schedule.tile<OneLane>(place, 0);
-      for (int rank = 0; rank < plan.sharers; ++rank) {
+      for (int rank = 0; rank < plan.sharers(); ++rank) {
         const Tile tile = schedule.tile<OneLane>(place, rank);
         // Peers that disagreed about the tokens they share would hang.
         ASSERT_EQ(tile.first_token, leader.first_token);
@@ -80,8 +83,8 @@ class Sample {
   std::vector<std::int64_t> values;
   std::vector<std::int64_t> starts;
   std::vector<std::int64_t> owners;
-  GroupedProblem problem;
-  GroupedPlan plan;
+  Problem problem;
+  sm90::Launch plan;
   int split = 1;
 
  private:
@@ -101,8 +104,8 @@ class Sample {
 constexpr int kTrials = 400;
 
 void check_coverage(Sample& sample) {
-  const MatmulProblem& all = sample.problem.all;
-  const TileGrid grid = TileGrid::of(sample.plan.shape(), all.m(), all.n(), all.k());
+  const Problem& all = sample.problem;
+  const TileGrid& grid = sample.plan.grid;
   // How far along K each row has got in each tile of channels.
   std::vector reached(all.m(), std::vector<int>(grid.channel_tiles));
   sample.walk([&](const Tile& tile) {
@@ -129,7 +132,7 @@ TEST(GroupedSchedule, VisitsEachExpertsRowsOnceAndNoOthers) {
     Sample sample(trial);
     check_coverage(sample);
     splits.insert(sample.split);
-    EXPECT_TRUE(sample.split == 1 || !sample.problem.all.batch_invariant);
+    EXPECT_TRUE(sample.split == 1 || !sample.problem.batch_invariant);
   }
   EXPECT_THAT(splits, testing::IsSupersetOf({1, 3, 8}));
 }
@@ -147,9 +150,8 @@ TEST(GroupedSchedule, KeepsWildValuesInsideTheBuffers) {
       sample.starts[random() % sample.starts.size()] = kWild.at(random() % kWild.size());
     }
     sample.walk([&](const Tile& tile) {
-      ASSERT_TRUE(tile.expert >= 0 && tile.expert < sample.problem.experts);
-      ASSERT_TRUE(tile.first_token >= 0 &&
-                  tile.first_token + tile.tokens <= sample.problem.all.m());
+      ASSERT_TRUE(tile.expert >= 0 && tile.expert < sample.problem.experts());
+      ASSERT_TRUE(tile.first_token >= 0 && tile.first_token + tile.tokens <= sample.problem.m());
     });
   }
 }
@@ -158,35 +160,18 @@ TEST(GroupedPlanner, FitsTheDeviceAndObeysTheOptions) {
   std::set<int> kernels;
   for (int trial = 0; trial < kTrials; ++trial) {
     const Sample sample(trial);
-    const GroupedPlan& plan = sample.plan;
+    const sm90::Launch& plan = sample.plan;
     SCOPED_TRACE(describe(plan));
     kernels.insert(plan.kernel);
-    EXPECT_TRUE(plan.backend == Backend::sm90 && plan.is_tuned());
-    EXPECT_TRUE(plan.blocks > 0 && plan.blocks % plan.sharers == 0);
-    EXPECT_TRUE(sample.problem.all.max_sms == 0 || plan.blocks <= sample.problem.all.max_sms);
-    EXPECT_LE(plan.layout().bytes, kMaxSharedBytes);
+    EXPECT_TRUE(plan.blocks > 0 && plan.blocks % plan.sharers() == 0);
+    EXPECT_TRUE(sample.problem.max_sms == 0 || plan.blocks <= sample.problem.max_sms);
+    EXPECT_LE(plan.layout().bytes, sm90::kMaxSharedBytes);
     EXPECT_GE(plan.stages, 2);
     EXPECT_EQ(plan.layout().queue_offset % 16, 0);
     EXPECT_LE(plan.workspace_bytes(), 32'000'000U);
   }
-  EXPECT_EQ(kernels.size(), kGroupedKernels.size());
-}
-
-TEST(GroupedPlanner, OnSm80FitsTheSmallestGpuAndObeysTheOptions) {
-  std::set<int> kernels;
-  for (int trial = 0; trial < kTrials; ++trial) {
-    const Sample sample(trial);
-    const MatmulProblem& all = sample.problem.all;
-    const GroupedPlan plan = plan_grouped(sample.problem, {Backend::sm80, 108, 100 * 1024});
-    SCOPED_TRACE(describe(plan));
-    kernels.insert(plan.sm80.kernel);
-    EXPECT_TRUE(plan.sm80.shape().grouped && plan.workspace_bytes() == 0);
-    EXPECT_LE(plan.sm80.shared_bytes(), 99 * 1024);
-    EXPECT_TRUE(plan.blocks > 0 &&
-                (all.max_sms == 0 || all.max_sms >= 108 || plan.blocks <= all.max_sms));
-    EXPECT_TRUE(!all.batch_invariant || plan.sm80.split == 1);
-  }
-  EXPECT_EQ(std::ssize(kernels), std::ranges::count(sm80::kKernels, true, &sm80::Kernel::grouped));
+  EXPECT_EQ(std::ssize(kernels),
+            std::ranges::count(sm90::kKernels, sm90::Family::grouped, &sm90::KernelShape::family));
 }
 
 TEST(Mix, SpreadsEachListEvenlyUpToTheLargestCounts) {

@@ -12,10 +12,22 @@ from hypothesis import strategies as st
 import octavo
 from experts import Grouped, Layer
 from four_bit import Product
-from support import FLOATS, FP8, assert_exact, assert_same_bits, embed, normals, operands, rows_of
+from support import (
+    FLOATS,
+    FP8,
+    assert_exact,
+    assert_same_bits,
+    embed,
+    integers,
+    normals,
+    operands,
+    rows_of,
+    values,
+)
 
 pytestmark = pytest.mark.usefixtures("cpu_isa")
 
+WEIGHT_TYPES = {"fp8": FP8, "int8": torch.int8}
 SPECIALS = torch.tensor([0.0, -0.0, 1e-40, -1e-30, 6e-8, 448, 65504, 3e38, torch.inf, torch.nan])
 
 
@@ -47,6 +59,14 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def random_weight(format, n, k, block):
+    return octavo.quantize_weight(torch.randn(n, k), format, group_size=block)
+
+
+def unquantized(x, weight):
+    return octavo.linear(x, weight, out_dtype=torch.float32, input_format="none")
 
 
 def test_the_plan_names_the_instruction_set(cpu_isa):
@@ -128,6 +148,71 @@ def test_fp8_blocking(m, n, k, block):
     assert_exact(octavo.matmul(a, b, out_dtype=torch.float32), a, b)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("format", WEIGHT_TYPES)
+def test_every_weight_code_keeps_its_value(format, dtype):
+    """Each channel has one code that is not 0, and these lie in every place of a vector."""
+    every = torch.arange(256, dtype=torch.uint8)
+    codes = every.diag().view(WEIGHT_TYPES[format])
+    got = unquantized(
+        torch.ones(1, 256, dtype=dtype), octavo.Weight(format, codes, torch.ones(256, 1))
+    )
+    torch.testing.assert_close(got[0], codes.float().diag(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_token_code_keeps_its_value():
+    codes = torch.arange(256, dtype=torch.uint8).diag().view(FP8)
+    a = octavo.QuantizedTensor(codes, torch.ones(256, 1), 256)
+    b = octavo.QuantizedTensor(torch.ones(1, 256).to(FP8), torch.ones(1, 1), 256)
+    got = octavo.matmul(a, b, out_dtype=torch.float32)
+    torch.testing.assert_close(got[:, 0], codes.float().diag(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("format", WEIGHT_TYPES)
+def test_unquantized_inputs_are_not_rounded(format, dtype):
+    x = torch.randn(20, 100).to(dtype)
+    x[3, 5], x[4, 6] = torch.finfo(dtype).max, torch.finfo(dtype).tiny
+    identity = octavo.Weight(format, torch.eye(100).to(WEIGHT_TYPES[format]), torch.ones(100, 1))
+    assert torch.equal(unquantized(x, identity), x.float())
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("format", WEIGHT_TYPES)
+@pytest.mark.parametrize(
+    ("m", "n", "k", "block"),
+    [
+        (140, 530, 1100, (1, 1100)),  # Several tiles each way, and several panels.
+        (120, 40, 4500, (128, 128)),  # Several of AMX's panels.
+        (7, 37, 1300, (1, 16)),  # More blocks than a span has scales for.
+        (5, 40, 2000, (3, 600)),  # Blocks that end inside a span.
+    ],
+)
+def test_unquantized_blocking(m, n, k, block, format, dtype):
+    b = integers(n, k, block, "cpu")
+    weight = octavo.Weight(format, b.codes.float().to(WEIGHT_TYPES[format]), b.scales, block)
+    x = embed(torch.randint(-7, 8, (m, k)).to(dtype), offset=1, gap=3)
+    assert torch.equal(unquantized(x, weight), (x.double() @ values(b).T).float())
+
+
+@pytest.mark.parametrize("block", [None, (None, None)], ids=["per_channel", "per_tensor"])
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        *[(m, 37, 1200) for m in (*range(1, 8), 16, 17, 33)],
+        (270, 530, 200),  # Several tiles each way.
+        (240, 40, 4200),  # Several panels.
+    ],
+)
+def test_int8_blocking(m, n, k, block):
+    def codes(rows):
+        return torch.randint(-128, 128, (rows, k), dtype=torch.int8)
+
+    a, bias = octavo.Int8Rows(codes(m), torch.rand(m)), torch.randn(n)
+    b = octavo.Weight("int8", codes(n), torch.rand(1 if block else n, 1), block)
+    assert_matches_the_reference(lambda: [octavo.matmul(a, b, bias, out_dtype=torch.float32)])
+
+
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize(
     ("m", "n", "k"),
@@ -149,6 +234,15 @@ def test_a_rows_bits_do_not_depend_on_its_batch():
     whole = octavo.matmul(a, b, out_dtype=torch.float32)
     for rows in (slice(0, 1), slice(7, 20), slice(150, 190)):
         assert_same_bits(octavo.matmul(rows_of(a, rows), b, out_dtype=torch.float32), whole[rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("format", "block"), [("fp8", 32), ("int8", None)])
+def test_an_unquantized_rows_bits_do_not_depend_on_its_batch(format, block, dtype):
+    x, weight = torch.randn(150, 4500).to(dtype), random_weight(format, 40, 4500, block)
+    whole = unquantized(x, weight)
+    for rows in (slice(0, 1), slice(7, 20), slice(100, 140)):
+        assert_same_bits(unquantized(x[rows], weight), whole[rows])
 
 
 def test_calls_can_alternate_with_pytorchs():
@@ -179,6 +273,7 @@ def test_results_do_not_depend_on_the_threads():
     a, b = operands(90, 520, 2304, "cpu", make=normals)
     grouped, layer = Grouped([3, 0, 100, 1], 300, 512, "cpu"), Layer(70, "cpu")
     four_bit, x = Product(90, 520, 2304, "cpu"), torch.randn(90, 2304)
+    int8 = random_weight("int8", 520, 2304, None)
 
     def steps():
         return [
@@ -186,6 +281,9 @@ def test_results_do_not_depend_on_the_threads():
             grouped.run(torch.float32),
             layer.run(),
             octavo.matmul(four_bit.a, four_bit.b),
+            octavo.linear(x, int8),
+            unquantized(x, int8),
+            unquantized(x.bfloat16(), int8),
             octavo.quantize(x, (128, 128)),
             octavo.rms_norm_quantize_int8(x, x[0], sums=True),
         ]

@@ -21,16 +21,11 @@ struct alignas(kLineBytes) Square {
   std::array<std::array<std::uint32_t, kSide>, kSide> lines;
 };
 
-/// The squares that `kSide` rows of one segment fill.
-inline constexpr int kFp8Squares = 2 * kSegmentCols / kLineBytes;
-inline constexpr int kInt8Squares = kSegmentCols / kLineBytes;
+inline constexpr int kSegmentCols = 128;  ///< At most.
 
-/// Rows of neighbouring codes.
-struct Codes {
-  const std::uint8_t* first;
-  std::ptrdiff_t row_stride;
-  int rows;
-};
+/// The squares that `kSide` rows of one segment fill.
+inline constexpr int kBf16Squares = 2 * kSegmentCols / kLineBytes;
+inline constexpr int kInt8Squares = kSegmentCols / kLineBytes;
 
 /// Some segments of a tile's tokens, in *bands* of `kSide`.
 struct Panel {
@@ -39,32 +34,44 @@ struct Panel {
   int bands;  ///< One, or an even number.
 };
 
+/// A strip of weights in plain rows, from a panel's first column.
+struct RowStrip {
+  Rows rows;
+  int first_col;
+};
+
 /// `kStripChannels` channels, over a panel's segments. Each square of their sums is transposed.
-struct Fp8Strip {
-  Codes weights;                                            ///< From the panel's first column.
-  Codes upcoming;                                           ///< Likewise. Prefetched.
+template <class Stored, class Sum>
+struct Strip {
+  Stored weights;
+  Stored upcoming;  ///< Prefetched.
+  Sum* sums;        ///< The first token's, for these channels. They are added to.
+  std::ptrdiff_t sums_stride;
+};
+
+struct ScaledStrip : Strip<RowStrip, float> {
   std::array<const float*, kStripChannels> channel_scales;  ///< The first block's.
   std::ptrdiff_t scale_stride;
   const float* token_scales;  ///< `[segments, bands, kSide]`
-  float* sums;                ///< The first token's, for these channels. They are added to.
-  std::ptrdiff_t sums_stride;
 };
 
-/// Likewise. Each segment is a group.
-struct W4A8Strip {
-  PackedStrip weights;  ///< From the first group.
-  PackedStrip upcoming;
-  std::int32_t* sums;
-  std::ptrdiff_t sums_stride;
+template <class Stored>
+using ExactStrip = Strip<Stored, std::int32_t>;
+
+/// Takes `cols` of a band, at most a segment, and pads it with zeros both ways.
+using Arrange = void (*)(const Rows& tokens, int cols, Square* out);
+
+/// A result's bits depend on no other token or channel, and not on where panels end.
+struct FormatKernels {
+  void (*multiply_bf16)(const Panel& panel, const ScaledStrip& strip);
+  void (*multiply_int8)(const Panel& panel, const ExactStrip<RowStrip>& strip);
 };
 
 struct Kernels {
-  /// Each takes `cols` of a band, at most a segment, and pads it with zeros both ways.
-  void (*arrange_fp8)(const Codes& tokens, int cols, Square* out);
-  void (*arrange_int8)(const Codes& tokens, int cols, Square* out);
-  /// A result's bits depend on no other token or channel, and not on where panels end.
-  void (*multiply_fp8)(const Panel& panel, const Fp8Strip& strip);
-  void (*multiply_w4a8)(const Panel& panel, const W4A8Strip& strip);
+  ByTokens<Arrange> arrange;  ///< Null for the types that AMX cannot multiply without rounding.
+  std::array<FormatKernels, format::kCount> formats;
+  /// Each segment is a group.
+  void (*multiply_w4a8)(const Panel& panel, const ExactStrip<PackedStrip>& strip);
   /// Transposes a square of words in place.
   void (*transpose)(void* words, std::ptrdiff_t stride);
 };

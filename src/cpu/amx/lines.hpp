@@ -1,4 +1,4 @@
-// Moving lines of codes into squares, with AVX-512.
+// Moving lines of bytes into squares, with AVX-512.
 #pragma once
 
 #include <immintrin.h>
@@ -51,14 +51,15 @@ inline constexpr __mmask64 kAllBytes = ~std::uint64_t{0};
   return lines;
 }
 
-/// The band's 64 codes from `col`. Line `i` has the `i`th four of each token.
-[[gnu::always_inline]] inline Lines transposed_codes(const Codes& tokens, int col, int cols) {
-  const __mmask64 selected = first_bytes(cols - col);
+/// A band's 64 bytes from `byte`, of `bytes` in all. Line `i` has the `i`th word of each token.
+[[gnu::always_inline]] inline Lines transposed_bytes(const Rows& tokens, int byte, int bytes) {
+  if (byte >= bytes) return {};
+  const __mmask64 selected = first_bytes(bytes - byte);
   Lines lines;
 #pragma GCC unroll 16
   for (int i = 0; i < kSide; ++i) {
-    lines[i] = i < tokens.rows ? load_bytes(tokens.first + i * tokens.row_stride + col, selected)
-                               : Words{};
+    lines[i] =
+        i < tokens.count ? load_bytes(tokens.first + i * tokens.stride + byte, selected) : Words{};
   }
   return transposed(lines);
 }

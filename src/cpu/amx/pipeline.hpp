@@ -1,4 +1,4 @@
-// One strip's way through a panel, for either format.
+// One strip's way through a panel, for either type of operand.
 //
 // A *stage* of the strip's weights is decoded into L1, and multiplies the panel's bands two at a
 // time. Each such *pass* takes several *steps* along K, one square deep. After each step a share of
@@ -30,71 +30,71 @@ template <int kBands>
 }
 
 /// Registers 4 and 5 take weights, and 6 and 7 tokens, which pass through L1 only once.
-template <class Format, int kBands>
+template <class Stages, int kBands>
 [[gnu::always_inline]] inline void multiply_step(const StepWeights& weights, const Square* tokens,
                                                  std::ptrdiff_t band_stride) {
   stream<6>(tokens);
   load<4>(weights.data());
-  Format::template add_products<0, 4, 6>();
+  Stages::template add_products<0, 4, 6>();
   load<5>(&weights[kSide]);
-  Format::template add_products<1, 5, 6>();
+  Stages::template add_products<1, 5, 6>();
   if constexpr (kBands == 2) {
     stream<7>(tokens + band_stride);
-    Format::template add_products<2, 4, 7>();
-    Format::template add_products<3, 5, 7>();
+    Stages::template add_products<2, 4, 7>();
+    Stages::template add_products<3, 5, 7>();
   }
 }
 
 /// Near a strip's end, the stages ahead are the next strip's. A prefetcher must always be inlined:
 /// GCC takes a call that only prefetches to have no effect, and drops it.
-template <class Format>
-[[gnu::always_inline]] inline auto prefetcher_during(int stage, const Format& format) {
-  const int stages = format.stages();
-  const int ahead = stage + std::min(Format::kStagesAhead, stages);
-  return ahead < stages ? format.prefetcher(format.strip().weights, ahead)
-                        : format.prefetcher(format.strip().upcoming, ahead - stages);
+template <class Stages>
+[[gnu::always_inline]] inline auto prefetcher_during(int stage, const Stages& stages) {
+  const int count = stages.count();
+  const int ahead = stage + std::min(Stages::kStagesAhead, count);
+  return ahead < count ? stages.prefetcher(stages.strip().weights, ahead)
+                       : stages.prefetcher(stages.strip().upcoming, ahead - count);
 }
 
-/// A stage has at most `Format::kSteps` steps, and is prefetched in `Format::kShares` shares.
-template <class Format, int kBands>
+/// A stage has at most `Stages::kSteps` steps, and is prefetched in `Stages::kShares` shares.
+template <class Stages, int kBands>
 [[gnu::always_inline]] inline void run_stages(const Panel& panel, const auto& strip) {
   const Registers registers;
-  Format format(panel, strip);
+  Stages stages(panel, strip);
   const int bands = panel.bands;
-  const std::ptrdiff_t band_stride = std::ssize(panel.segments) * Format::kSegmentSquares;
-  const int stage_steps = bands / kBands * Format::kSteps;
-  std::array<StepWeights, Format::kSteps> weights;
+  const std::ptrdiff_t band_stride = std::ssize(panel.segments) * Stages::kSegmentSquares;
+  const int stage_steps = bands / kBands * Stages::kSteps;
+  std::array<StepWeights, Stages::kSteps> weights;
   const Square* tokens = panel.squares;
 
-  for (int stage = 0; stage < format.stages(); ++stage, tokens += Format::kSteps) {
-    const int steps = format.decode(stage, weights.data());
-    const auto ahead = prefetcher_during(stage, format);
+  for (int stage = 0; stage < stages.count(); ++stage, tokens += Stages::kSteps) {
+    const int steps = stages.decode(stage, weights.data());
+    const auto ahead = prefetcher_during(stage, stages);
     int share = 0;
     int owed = 0;  // In shares, times `stage_steps`.
     for (int band = 0; band < bands; band += kBands) {
-      format.start_pass(band);
+      stages.start_pass(band);
 #pragma GCC unroll 4
-      for (int step = 0; step < Format::kSteps; ++step) {
+      for (int step = 0; step < Stages::kSteps; ++step) {
         if (step < steps) {
-          multiply_step<Format, kBands>(weights[step], tokens + band * band_stride + step,
+          multiply_step<Stages, kBands>(weights[step], tokens + band * band_stride + step,
                                         band_stride);
         }
-        format.after_step(step);
-        for (owed += Format::kShares; owed >= stage_steps; owed -= stage_steps)
+        stages.after_step(step);
+        for (owed += Stages::kShares; owed >= stage_steps; owed -= stage_steps)
           ahead.prefetch(share++);
       }
-      format.end_pass(stage, band);
+      stages.end_pass(stage, band);
     }
   }
-  format.finish();
+  stages.finish();
 }
 
-template <template <int kBands> class Format>
+template <template <class, int kBands> class Stages, class Source>
 [[gnu::always_inline]] inline void multiply(const Panel& panel, const auto& strip) {
   if (panel.bands == 1) {
-    run_stages<Format<1>, 1>(panel, strip);
+    run_stages<Stages<Source, 1>, 1>(panel, strip);
   } else {
-    run_stages<Format<2>, 2>(panel, strip);
+    run_stages<Stages<Source, 2>, 2>(panel, strip);
   }
 }
 

@@ -1,28 +1,20 @@
-// W4A8 as int8. A stage is a few groups. loops/w4a8.hpp describes a pack's lines.
+// Packed 4-bit weights as int8. loops/w4a8.hpp describes a pack's lines.
 #pragma once
 
 #include <immintrin.h>
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
-#include "cpu/amx/pipeline.hpp"
+#include "cpu/amx/int8.hpp"
 #include "format/qserve.hpp"
-#include "numeric/integer.hpp"
 
 namespace octavo::cpu::amx {
 
 static_assert(qserve::kGroupCols == kSegmentCols && qserve::kPackSide == kStripChannels);
 
 inline constexpr int kPackLines = qserve::kPackBytes / kLineBytes;
-
-[[gnu::always_inline]] inline void arrange_as_int8(const Codes& tokens, int cols, Square* out) {
-  for (int col = 0; col < kSegmentCols; col += kLineBytes, ++out) {
-    store_at(out, col < cols ? transposed_codes(tokens, col, cols) : Lines{});
-  }
-}
 
 /// The low bytes of each scale's products with the 16 codes.
 consteval std::array<std::array<std::uint8_t, 16>, 256> multiples() {
@@ -81,100 +73,28 @@ consteval std::array<std::array<std::uint8_t, 16>, 256> multiples() {
   }
 }
 
-/// The sums are exact, so each pass takes them up where the last stage left them.
-template <int kBands>
-class W4A8Format {
-  static constexpr int kGroups = 8;  // 32 KB once decoded.
+/// Each segment is a group.
+struct PackReader {
+  using Stored = PackedStrip;
 
- public:
-  static constexpr int kSegmentSquares = kInt8Squares;
-  static constexpr int kSteps = kGroups * kInt8Squares;
-  static constexpr int kShares = kGroups * kPackLines;
-  static constexpr int kStagesAhead = 2;
+  [[gnu::always_inline]] static void decode(const PackedStrip& weights, const Segment& segment,
+                                            StepWeights* out) {
+    decode_group(weights, segment.block, out);
+  }
 
-  /// A share is an eighth of a group.
-  struct Prefetcher {
-    [[gnu::always_inline]] void prefetch(unsigned share) const {
-      constexpr std::ptrdiff_t kShareBytes = kGroupBytes / kPackLines;
-      const std::ptrdiff_t group = share / kPackLines;
-      if (group >= groups) return;
+  [[gnu::always_inline]] static void prefetch(const PackedStrip& weights, const Segment& segment,
+                                              int share) {
+    constexpr std::ptrdiff_t kShareBytes = kGroupBytes / kSegmentShares;
+    const std::ptrdiff_t group = segment.block;
 #pragma GCC unroll 4
-      for (int byte = 0; byte < kShareBytes; byte += kLineBytes) {
-        __builtin_prefetch(weights.packs + share * kShareBytes + byte, 0, 2);
-      }
-      if (share % kPackLines == 0 && weights.scales != nullptr) {
-        __builtin_prefetch(weights.scales + group * weights.scale_stride, 0, 2);
-        __builtin_prefetch(weights.zeros + group * weights.zero_stride, 0, 2);
-      }
+    for (int byte = 0; byte < kShareBytes; byte += kLineBytes) {
+      __builtin_prefetch(weights.packs + group * kGroupBytes + share * kShareBytes + byte, 0, 2);
     }
-
-    PackedStrip weights;
-    int groups;
-  };
-
-  W4A8Format(const Panel& panel, const W4A8Strip& strip)
-      : first_group_(panel.segments[0].block),
-        groups_(static_cast<int>(panel.segments.size())),
-        strip_(strip) {}
-
-  template <int kSums, int kWeights, int kTokens>
-  static void add_products() {
-    add_int8_products<kSums, kWeights, kTokens>();
-  }
-
-  const W4A8Strip& strip() const { return strip_; }
-  int stages() const { return ceil_div(groups_, kGroups); }
-
-  /// Returns how many steps it filled.
-  int decode(int stage, StepWeights* out) const {
-    const PackedStrip weights = from(strip_.weights, stage);
-    const int groups = groups_of(stage);
-    for (std::ptrdiff_t group = 0; group < groups; ++group) {
-      decode_group(weights, group, out + group * kInt8Squares);
+    if (share == 0 && weights.scales != nullptr) {
+      __builtin_prefetch(weights.scales + group * weights.scale_stride, 0, 2);
+      __builtin_prefetch(weights.zeros + group * weights.zero_stride, 0, 2);
     }
-    return groups * kInt8Squares;
   }
-
-  Prefetcher prefetcher(const PackedStrip& weights, int stage) const {
-    return {from(weights, stage), groups_of(stage)};
-  }
-
-  void start_pass(int first_band) const {
-    for_each_sum<kBands>([&]<int kSums>(int half, int band) {
-      load<kSums>(sums_of(half, first_band + band), 4 * strip_.sums_stride);
-    });
-  }
-
-  static void after_step(int /*step*/) {}
-
-  void end_pass(int /*stage*/, int first_band) const {
-    for_each_sum<kBands>([&]<int kSums>(int half, int band) {
-      store<kSums>(sums_of(half, first_band + band), 4 * strip_.sums_stride);
-    });
-  }
-
-  static void finish() {}
-
- private:
-  int groups_of(int stage) const { return std::min(kGroups, groups_ - stage * kGroups); }
-
-  PackedStrip from(PackedStrip weights, int stage) const {
-    const int group = first_group_ + stage * kGroups;
-    weights.packs += group * kGroupBytes;
-    if (weights.scales != nullptr) {
-      weights.scales += group * weights.scale_stride;
-      weights.zeros += group * weights.zero_stride;
-    }
-    return weights;
-  }
-
-  std::int32_t* sums_of(int half, int band) const {
-    return strip_.sums + (band * strip_.sums_stride + half) * kSide;
-  }
-
-  int first_group_;
-  int groups_;
-  const W4A8Strip& strip_;
 };
 
 }  // namespace octavo::cpu::amx

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstdint>
-#include <utility>
 
 #include "cpu/loops/table.hpp"
 
@@ -17,7 +16,8 @@ struct Avx2 {
   using Words = Vector<std::uint32_t, 32>;
   using Shorts = Vector<std::uint16_t, 32>;
 
-  static constexpr int kFp8Tokens = 3;
+  static constexpr int kFloatTokens = 3;
+  static constexpr int kIntTokens = 2;
   static constexpr int kW4A8Tokens = 4;
 
   static Floats widen(Bf16 /*format*/, const std::uint16_t* values) {
@@ -39,21 +39,28 @@ struct Avx2 {
     return Bytes(__builtin_shufflevector(quads, quads, 0, 4, 1, 5, 2, 6, 3, 7));
   }
 
-  static std::pair<Floats, Floats> decode(const std::uint8_t* codes) {
-    const auto halves =
-        __m256i(to_small_halves(Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(codes)))));
-    return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
-            _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+  static Bytes join(auto lane) {
+    return Bytes(_mm256_set_m128i(__m128i(lane(1)), __m128i(lane(0))));
   }
 
-  static constexpr int kValuesPerWord = 1;
-  static void store_words(float* words, Floats low, Floats high) {
-    _mm256_store_ps(words, low);
-    _mm256_store_ps(words + 8, high);
+  static Bytes repeat_lane(const void* bytes) {
+    return Bytes(_mm256_broadcastsi128_si256(load_as<__m128i>(bytes)));
   }
 
+  static constexpr int kTableBytes = 16;
+  static Bytes look_up(const std::array<std::uint8_t, kTableBytes>& table, Bytes indices) {
+    return Bytes(_mm256_shuffle_epi8(__m256i(repeat_lane(table.data())), __m256i(indices)));
+  }
+
+  static constexpr bool kHasBf16 = false;
   static Floats add_products(Floats sums, Floats a, Floats b) {
     return _mm256_fmadd_ps(a, b, sums);
+  }
+
+  /// Products of whole bytes would saturate.
+  using IntOperand = std::int16_t;
+  static Ints add_int_products(Ints sums, Bytes weights, Bytes tokens) {
+    return sums + Ints(_mm256_madd_epi16(__m256i(weights), __m256i(tokens)));
   }
 
   static constexpr bool kHasFma = true;

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <cstdint>
-#include <utility>
 
 #include "cpu/loops/table.hpp"
 
@@ -18,9 +17,9 @@ struct Avx512 {
   using Ints = Vector<std::int32_t, 64>;
   using Bytes = Vector<std::int8_t, 64>;
   using Words = Vector<std::uint32_t, 64>;
-  using Shorts = Vector<std::uint16_t, 64>;
 
-  static constexpr int kFp8Tokens = 6;
+  static constexpr int kFloatTokens = 6;
+  static constexpr int kIntTokens = 6;
   static constexpr int kW4A8Tokens = 8;
 
   static Floats widen(Bf16 /*format*/, const std::uint16_t* values) {
@@ -43,21 +42,30 @@ struct Avx512 {
                                          11, 15));
   }
 
-  static std::pair<Floats, Floats> decode(const std::uint8_t* codes) {
-    const auto halves =
-        __m512i(to_small_halves(Shorts(_mm512_cvtepi8_epi16(load_as<__m256i>(codes)))));
-    return {_mm512_maskz_cvtph_ps(kAll, __builtin_shufflevector(halves, halves, 0, 1, 2, 3)),
-            _mm512_maskz_cvtph_ps(kAll, __builtin_shufflevector(halves, halves, 4, 5, 6, 7))};
+  static Bytes join(auto lane) {
+    __m512i lanes = _mm512_castsi128_si512(__m128i(lane(0)));
+    lanes = _mm512_inserti32x4(lanes, __m128i(lane(1)), 1);
+    lanes = _mm512_inserti32x4(lanes, __m128i(lane(2)), 2);
+    return Bytes(_mm512_inserti32x4(lanes, __m128i(lane(3)), 3));
   }
 
-  static constexpr int kValuesPerWord = 1;
-  static void store_words(float* words, Floats low, Floats high) {
-    _mm512_store_ps(words, low);
-    _mm512_store_ps(words + 16, high);
+  static Bytes repeat_lane(const void* bytes) {
+    return Bytes(_mm512_maskz_broadcast_i32x4(kAll, load_as<__m128i>(bytes)));
   }
 
+  static constexpr int kTableBytes = 16;
+  static Bytes look_up(const std::array<std::uint8_t, kTableBytes>& table, Bytes indices) {
+    return Bytes(_mm512_shuffle_epi8(__m512i(repeat_lane(table.data())), __m512i(indices)));
+  }
+
+  static constexpr bool kHasBf16 = false;
   static Floats add_products(Floats sums, Floats a, Floats b) {
     return _mm512_fmadd_ps(a, b, sums);
+  }
+
+  using IntOperand = std::int8_t;
+  static Ints add_int_products(Ints sums, Bytes weights, Bytes tokens) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(tokens)));
   }
 
   static constexpr bool kHasFma = true;

@@ -1,18 +1,17 @@
-// AVX-512 with products of bf16 pairs. bf16 holds every FP8 value exactly.
+// AVX-512 with products of bf16 pairs, and VBMI's tables.
 #include "cpu/isa/avx512.hpp"
+#include "cpu/isa/vbmi.hpp"
 
 namespace octavo::cpu {
 namespace {
 
 struct WithBf16 : Avx512<WithBf16> {
-  /// The order along K does not matter, as both sides have the same.
-  static constexpr int kValuesPerWord = 2;
-  static void store_words(float* words, Floats low, Floats high) {
-    _mm512_store_ps(words, Floats(Words(low) >> 16 | Words(high)));
-  }
+  static constexpr int kTableBytes = Vbmi::kTableBytes;
+  static Bytes look_up(const auto& table, Bytes indices) { return Vbmi::look_up(table, indices); }
 
-  static Floats add_products(Floats sums, Floats a, Floats b) {
-    return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  static constexpr bool kHasBf16 = true;
+  static Floats add_bf16_products(Floats sums, Bytes weights, Bytes tokens) {
+    return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(tokens));
   }
 };
 

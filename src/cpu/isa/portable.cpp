@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <utility>
 
 #include "cpu/loops/table.hpp"
 
@@ -13,16 +12,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-consteval std::array<float, 256> small_values() {
-  std::array<float, 256> values{};
-  for (int code = 0; code < 127; ++code) {
-    values[code] = fp8_magnitude(code) / 256;
-    values[128 + code] = -values[code];
-  }
-  values[127] = values[255] = fp8_magnitude(127);
-  return values;
-}
-
 struct Portable {
   using Floats = Vector<float, 16>;
   using Ints = Vector<std::int32_t, 16>;
@@ -30,7 +19,8 @@ struct Portable {
   using Words = Vector<std::uint32_t, 32>;
 
   /// The most tokens whose sums stay in registers.
-  static constexpr int kFp8Tokens = 2;
+  static constexpr int kFloatTokens = 2;
+  static constexpr int kIntTokens = 2;
   static constexpr int kW4A8Tokens = 2;
 
   /// A vector of `Bf16` or `Fp16` values.
@@ -57,21 +47,25 @@ struct Portable {
     return std::bit_cast<Bytes>(bytes);
   }
 
-  /// Two vectors of FP8 codes, at 1/256 of their values.
-  static std::pair<Floats, Floats> decode(const std::uint8_t* codes) {
-    static constexpr auto kValues = small_values();
-    const auto at = [&](int i) { return kValues[codes[i]]; };
-    return {Floats{at(0), at(1), at(2), at(3)}, Floats{at(4), at(5), at(6), at(7)}};
-  }
+  /// A vector whose lane `i` is `lane(i)`, and one with the same bytes in every lane.
+  static Bytes join(auto lane) { return lane(0); }
+  static Bytes repeat_lane(const void* bytes) { return load_as<Bytes>(bytes); }
 
-  /// Values are kept in the form that `add_products` takes.
-  static constexpr int kValuesPerWord = 1;
-  static void store_words(float* words, Floats low, Floats high) {
-    store_at(words, low);
-    store_at(words + 4, high);
-  }
+  /// The largest table that `look_up(table, indices)` takes, if there is such a function.
+  static constexpr int kTableBytes = 0;
 
+  /// Whether there is an `add_bf16_products`, which adds two products to each sum.
+  static constexpr bool kHasBf16 = false;
   static Floats add_products(Floats sums, Floats a, Floats b) { return sums + a * b; }
+
+  /// Each sum gains the products of its word's operands, which are within the range of int8. As
+  /// bytes, the weights would be unsigned.
+  using IntOperand = std::int16_t;
+  static Ints add_int_products(Ints sums, Bytes weights, Bytes tokens) {
+    using Shorts = Vector<IntOperand, sizeof(Bytes)>;
+    const auto products = Ints(Shorts(weights) * Shorts(tokens));
+    return sums + (products << 16 >> 16) + (products >> 16);
+  }
 
   static constexpr bool kHasFma = false;  ///< Whether `add_scaled` rounds only once.
   static Floats add_scaled(Floats sums, Floats partial, float scale) {

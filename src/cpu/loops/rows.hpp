@@ -11,6 +11,7 @@
 #include "cpu/kernels.hpp"
 #include "cpu/loops/formats.hpp"
 #include "numeric/activation.hpp"
+#include "numeric/int8.hpp"
 
 namespace octavo::cpu {
 
@@ -48,6 +49,15 @@ class RowLoops {
   [[gnu::flatten]] static void add_weighted(std::span<float> sums, const float* values,
                                             float weight) {
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = fmaf(values[i], weight, sums[i]);
+  }
+
+  [[gnu::flatten]] static void finish(std::span<float> biases, const std::int32_t* sums,
+                                      const float* scales, const float* zeros, float token_scale,
+                                      float row_sum) {
+    for (std::size_t i = 0; i < biases.size(); ++i) {
+      const float bias = zeros != nullptr ? int8::offset(zeros[i], row_sum, biases[i]) : biases[i];
+      biases[i] = int8::result(sums[i], scales[i], token_scale, bias);
+    }
   }
 
  private:

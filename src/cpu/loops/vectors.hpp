@@ -1,11 +1,17 @@
 // Vectors, as the compiler's own types, so that operators work on any processor.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 namespace octavo::cpu {
+
+/// A vector is made of *lanes*. Moving values costs least within one.
+inline constexpr int kLaneBytes = 16;
 
 template <class T, int kBytes>
 struct VectorType {
@@ -30,6 +36,36 @@ template <class T>
 template <class V>
 [[gnu::always_inline]] inline V broadcast(auto value) {
   return value - V{};
+}
+
+/// Element `i` is element `kSource(i)` of `a` followed by `b`.
+template <auto kSource, class V>
+[[gnu::always_inline]] inline V shuffle(V a, V b) {
+  return [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
+    return __builtin_shufflevector(a, b, kSource(kIndices)...);
+  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
+/// Shuffles each lane alike. `kSources` count through that lane of `a`, and then of `b`.
+template <int... kSources, class V>
+[[gnu::always_inline]] inline V shuffle_lanes(V a, V b) {
+  constexpr auto kSource = [](int i) {
+    constexpr int kLane = sizeof...(kSources);
+    constexpr int kSize = sizeof(V) / kLaneBytes * kLane;
+    const int source = std::array{kSources...}[i % kLane];
+    return source / kLane * kSize + i / kLane * kLane + source % kLane;
+  };
+  return shuffle<kSource>(a, b);
+}
+
+/// Elements of `a` and `b` by turns: from the first half of each lane, and from the second.
+template <class V>
+[[gnu::always_inline]] inline std::array<V, 2> interleave(V a, std::type_identity_t<V> b) {
+  constexpr int kLane = kLaneBytes / sizeof a[0];
+  return [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
+    return std::array{shuffle_lanes<kIndices % 2 * kLane + kIndices / 2 ...>(a, b),
+                      shuffle_lanes<kIndices % 2 * kLane + (kLane + kIndices) / 2 ...>(a, b)};
+  }(std::make_integer_sequence<int, kLane>{});
 }
 
 /// Adds the vector's upper half to its lower, until `kBytes` are left.

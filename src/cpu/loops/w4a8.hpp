@@ -11,11 +11,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "cpu/kernels.hpp"
 #include "cpu/loops/vectors.hpp"
-#include "numeric/int8.hpp"
 
 namespace octavo::cpu {
 
@@ -36,15 +34,6 @@ class W4A8Loops {
   [[gnu::flatten]] static void multiply(const W4A8Strip& strip) {
     in_batches<Isa::kW4A8Tokens>(strip.token_count,
                                  [&](int first, auto size) { multiply_batch<size>(strip, first); });
-  }
-
-  [[gnu::flatten]] static void finish(std::span<float> biases, const std::int32_t* sums,
-                                      const float* scales, const float* zeros, float token_scale,
-                                      float row_sum) {
-    for (std::size_t i = 0; i < biases.size(); ++i) {
-      const float bias = zeros != nullptr ? int8::offset(zeros[i], row_sum, biases[i]) : biases[i];
-      biases[i] = int8::result(sums[i], scales[i], token_scale, bias);
-    }
   }
 
  private:

@@ -62,6 +62,7 @@ StreamedScales make_scales(const Problem& problem, const KernelShape& shape) {
           problem.b.group_scales,
           problem.b.group_zeros,
           std::countr_zero(static_cast<unsigned>(std::gcd(rows, shape.channels))),
+          has_aligned_rows(transposed(problem.b.scales), 16) && problem.b.scale_stride % 4 == 0,
           boxed,
           boxed ? make_tensor_map(a.scales, {shape.tokens, steps, steps == 8}) : CUtensorMap{}};
 }

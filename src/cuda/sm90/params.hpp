@@ -65,6 +65,7 @@ struct StreamedScales : Scales {
   ConstMatrix group_zeros;
   /// In a kernel that decodes, this power of two of channels share a place in a slot.
   int log_channels_per_scale;
+  bool has_channel_chunks;  ///< Four neighbouring channels' scales can come in one copy.
   bool has_token_box;
   CUtensorMap token_box;  ///< A slot's token scales.
 };

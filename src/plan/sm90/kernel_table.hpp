@@ -72,8 +72,6 @@ inline constexpr std::array kFp8 = {
     coarse(split_k, 128, 64),
     coarse(split_k, 128, 96),
     coarse(split_k, 128, 128),
-    coarse(split_k, 128, 192),
-    coarse(split_k, 192, 128),
     fine(persistent, 128, 128, 128),
     fine(persistent, 128, 128, 64),
     fine(persistent, 128, 128, 32),
@@ -92,9 +90,8 @@ constexpr auto exact(format::Operands operands) {
       direct(operands, persistent, 128, 256), direct(operands, persistent, 128, 192),
       direct(operands, persistent, 128, 128), direct(operands, persistent, 64, 128),
       direct(operands, split_k, 16, 64),      direct(operands, split_k, 32, 64),
-      direct(operands, split_k, 64, 64),      direct(operands, split_k, 64, 128),
-      direct(operands, split_k, 128, 64),     direct(operands, split_k, 128, 96),
-      direct(operands, split_k, 128, 128),    direct(operands, split_k, 128, 192),
+      direct(operands, split_k, 64, 64),      direct(operands, split_k, 128, 64),
+      direct(operands, split_k, 128, 128),
   };
 }
 
@@ -113,18 +110,16 @@ constexpr auto decoded_to_bytes(format::Operands operands) {
       decoded(operands, split_k, 96),
       decoded(operands, split_k, 128),
       decoded(operands, split_k, 160),
-      decoded(operands, split_k, 192),
   };
 }
 
 constexpr auto decoded_to_halves(format::Operands operands) {
   return std::array{
-      decoded(operands, persistent, 256), decoded(operands, persistent, 192),
-      decoded(operands, persistent, 128), decoded(operands, persistent, 256, 64),
-      decoded(operands, split_k, 16, 64), decoded(operands, split_k, 32, 64),
-      decoded(operands, split_k, 64, 64), decoded(operands, split_k, 128, 64),
-      decoded(operands, split_k, 32),     decoded(operands, split_k, 64),
-      decoded(operands, split_k, 96),     decoded(operands, split_k, 128),
+      decoded(operands, persistent, 256),     decoded(operands, persistent, 192),
+      decoded(operands, persistent, 256, 64), decoded(operands, split_k, 16, 64),
+      decoded(operands, split_k, 32, 64),     decoded(operands, split_k, 64, 64),
+      decoded(operands, split_k, 128, 64),    decoded(operands, split_k, 96),
+      decoded(operands, split_k, 128),
   };
 }
 

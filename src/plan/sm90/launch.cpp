@@ -59,12 +59,13 @@ int persistent_stages(Launch launch, bool several_each) {
   return launch.stages;
 }
 
-/// Whether to leave no room for a second block. Given room, an SM that is idle when the kernel
-/// starts may be dealt two of its blocks, which then take turns at decoding. For few tokens and
-/// short K, that costs less than to keep the next kernel's blocks out.
-bool wants_own_sm(const KernelShape& shape, int steps) {
-  return shape.decodes() && shape.consumers() > 1 && shape.max_resident() > 1 &&
-         (shape.tokens > 16 || steps >= kLongSteps);
+/// Whether a single wave should leave no room for a second block. Given room, the next kernel can
+/// start early, which counts in short work. But the ring is then shallower, and an SM that is idle
+/// when the kernel starts may be dealt two of its blocks.
+bool wants_own_sm(const KernelShape& shape, int steps, int shared_ring) {
+  if (shape.max_resident() == 1) return false;  // Its registers see to that.
+  if (steps >= kLongSteps) return shape.tokens > 16 || shape.consumers() > 1;
+  return shared_ring <= kShallowest + 1 && steps > 2 * shared_ring;
 }
 
 /// Enough to keep memory busy. In a long stream, more only slow it down.
@@ -83,8 +84,10 @@ int split_k_stages(const Request& request, const Launch& launch) {
   const KernelShape& shape = launch.shape();
   const TileGrid& grid = launch.grid;
   const int steps = ceil_div(grid.k_blocks, launch.split);
-  if (launch.blocks <= reachable_sms(request, launch.split) && wants_own_sm(shape, steps)) {
-    return std::max(deepest_ring(launch, 2) + 1, deepest_ring(launch, 1, 4));
+  const int shared_ring = deepest_ring(launch, 2);
+  if (launch.blocks <= reachable_sms(request, launch.split) &&
+      wants_own_sm(shape, steps, shared_ring)) {
+    return deepest_ring(launch, 1, std::max(shared_ring, kStagesInStep) + 1);
   }
   const int resident =
       std::min(std::max(2, ceil_div(launch.blocks, request.sms)), shape.max_resident());
@@ -127,18 +130,6 @@ void offer_split_k(const Request& request, Launch launch, std::vector<Launch>& l
     if (request.capped && launch.blocks > request.sms) break;
     launch.stages = split_k_stages(request, launch);
     if (is_worth_splitting(request, launch)) launches.push_back(launch);
-    if (launch.blocks <= reachable_sms(request, launch.split)) {  // TEMP
-      const int steps = ceil_div(launch.grid.k_blocks, launch.split);
-      const int rule = launch.stages;
-      const int half = deepest_ring(launch, 2, steps);
-      for (const int other :
-           {half, deepest_ring(launch, 1, std::min(steps, std::max(half + 1, 7)))}) {
-        launch.stages = other;
-        const bool differs = (other > half) != (rule > half) || other > rule + 1;
-        if (other >= 3 && differs && is_worth_splitting(request, launch))
-          launches.push_back(launch);
-      }
-    }
     if (launch.blocks > kMostSplitBlocksPerSm * request.sms - tiles) break;
   }
 }

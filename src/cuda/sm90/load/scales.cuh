@@ -155,12 +155,7 @@ class ScaleLoader {
     const float* source = first_row + offset;
     if (T::kChannelsPerScale == 1 && count == kMost && scales_.channels_per_block.value() == 1 &&
         tile.first_channel + T::kChannels <= scales_.channels) {
-      // A scale for each channel is too many to look up one by one.
-      const std::int64_t pitch = kRowsPerCopy * scales_.weights.row_stride;
-#pragma unroll 8
-      for (int i = 0; i < kMost; i += kRowsPerCopy, source += pitch)
-        ptx::load_word(slot + i, source);
-      return;
+      return fetch_every_channel(source);
     }
     if (row_ < count) ptx::load_word(slot, source);
     if constexpr (kMost > kRowsPerCopy) {
@@ -168,6 +163,24 @@ class ScaleLoader {
       for (int i = kRowsPerCopy; row_ + i < count; i += kRowsPerCopy) {
         ptx::load_word(slot + i, channel_row(tile, row_ + i) + offset);
       }
+    }
+  }
+
+  /// A scale for each channel is too many to look up one by one. `source` is this lane's first.
+  __device__ void fetch_every_channel(const float* source) const {
+    float* slot = pipeline_.channel_scales(step_);
+    if (scales_.has_channel_chunks) {
+      const int first = 4 * row_;
+#pragma unroll
+      for (int i = 0; i < T::kChannels; i += 4 * kRowsPerCopy) {
+        ptx::load_chunk(ptx::shared_address(slot + first + i), source - row_ + first + i);
+      }
+      return;
+    }
+    const std::int64_t pitch = kRowsPerCopy * scales_.weights.row_stride;
+#pragma unroll 8
+    for (int i = 0; i < T::kChannels; i += kRowsPerCopy, source += pitch) {
+      ptx::load_word(slot + row_ + i, source);
     }
   }
 

@@ -22,9 +22,8 @@ class ByteDecoder {
     // TMA XORs the index of each 128 bytes into that of the chunk.
     const int swizzle = row * T::kDepth / kBankBytes % (T::kDepth / kChunkBytes);
     place_ = kept(row * T::kDepth + swizzle * kChunkBytes + thread.col());
-    if constexpr (!kScales) return;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kScaleCount; ++i) {
       scale_places_[i] = kept(((row + 8 * i) >> params.scales.log_channels_per_scale) * 4);
     }
     if constexpr (kHasGains) choose_gains(params.scales, tile, thread);
@@ -44,7 +43,7 @@ class ByteDecoder {
       }
     }
 #pragma unroll
-    for (int i = 0; i < (kScales ? 2 : 0); ++i)
+    for (int i = 0; i < kScaleCount; ++i)
       scales_[i] = *ptx::shared_pointer<float>(scales + scale_places_[i]);
   }
 
@@ -72,6 +71,7 @@ class ByteDecoder {
  private:
   static constexpr bool kIsFp16 = T::kTokenType == DType::fp16;
   static constexpr bool kHasGains = kIsFp16 && kScales;
+  static constexpr int kScaleCount = kScales ? 2 : 0;
   using Codes = format::Codes<T::kFormat>;
   using Value = std::conditional_t<kIsFp16, __half, __nv_bfloat16>;
 

@@ -45,9 +45,9 @@ template <class T, class Decoder>
 __device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stages,
                                                  Decoder& decoder, Sums<T>& sums) {
   constexpr int kParts = T::kMmasPerStage / kMmasPerPart;
-  // A narrow tile reads its next part first, as its wgmmas are too short to hide that. A wide one
-  // gains more by never holding them up for the next stage.
-  constexpr bool kReadsFirst = T::kTokens <= 128 && (T::kSplits || T::kTokenType == DType::int8);
+  // The next part is read first, unless the wgmmas are long enough to hide both that and its
+  // decoding. They then gain more by never being held up for the next stage.
+  constexpr bool kReadsFirst = T::kTokens <= 128 || T::kTokenType != DType::int8;
   ptx::clear(sums[0]);
   pipeline.wait_until_full();
   decoder.read(pipeline, 0);

@@ -1,76 +1,72 @@
-// FP8 as bf16, which holds every code exactly. A stage is one segment.
+// Products in bf16, which holds every code exactly. A stage is one segment.
+//
+// Each 64 columns make two steps: the even ones, and the odd. A value then stays in its code's
+// word, so tokens' codes can be transposed before they are widened.
 #pragma once
 
 #include <immintrin.h>
 
-#include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "cpu/amx/pipeline.hpp"
+#include "cpu/amx/rows.hpp"
+#include "cpu/decoders/decoder.hpp"
+#include "cpu/isa/vbmi.hpp"
 #include "numeric/integer.hpp"
 
 namespace octavo::cpu::amx {
 
-/// One byte of the bf16 value of each code without a sign. AMX flushes subnormals, so these are
-/// true values, which are all normal.
-consteval std::array<std::uint8_t, 128> bf16_bytes(int byte) {
-  std::array<std::uint8_t, 128> bytes{};
-  for (int code = 0; code < 128; ++code) {
-    bytes[code] = std::bit_cast<std::uint32_t>(fp8_magnitude(code)) >> (16 + 8 * byte) & 0xFF;
-  }
-  return bytes;
-}
-
-/// The even codes, and the odd. Each value stays in its code's word, so that lines may be
-/// transposed first. The order along K does not matter, as both sides have the same.
-[[gnu::always_inline]] inline std::array<Words, 2> widen(Words codes) {
-  static constexpr std::array kTables = {bf16_bytes(0), bf16_bytes(1)};
-  const auto look_up = [&](int byte) {
-    return Shorts(_mm512_permutex2var_epi8(load_as<__m512i>(kTables[byte].data()), __m512i(codes),
-                                           load_as<__m512i>(&kTables[byte][kLineBytes])));
-  };
-  const Shorts low = look_up(0);
-  const Shorts high = look_up(1) | (Shorts(codes) & 0x8080);
+/// The even codes, and the odd.
+template <class Codes>
+[[gnu::always_inline]] inline std::array<Words, 2> widen(Vbmi::Bytes codes) {
+  const auto values = Decoder<Codes>::template decode<Vbmi>(codes);
+  const auto low = Shorts(values.low);
+  const auto high = Shorts(values.high);
   return {Words(high << 8 | (low & 0x00FF)), Words((high & 0xFF00) | low >> 8)};
 }
 
-[[gnu::always_inline]] inline void arrange_as_bf16(const Codes& tokens, int cols, Square* out) {
+template <class Codes>
+[[gnu::always_inline]] inline void arrange_codes(const Rows& tokens, int cols, Square* out) {
   for (int col = 0; col < cols; col += kLineBytes, out += 2) {
-    const Lines lines = transposed_codes(tokens, col, cols);
+    const Lines lines = transposed_bytes(tokens, col, cols);
 #pragma GCC unroll 16
     for (int i = 0; i < kSide; ++i) {
-      const auto [even, odd] = widen(lines[i]);
+      const auto [even, odd] = widen<Codes>(Vbmi::Bytes(lines[i]));
       store_at(&out[0].lines[i], even);
       store_at(&out[1].lines[i], odd);
     }
   }
 }
 
+/// Two neighbouring lines have the four columns that one line of codes would.
+[[gnu::always_inline]] inline void arrange_halves(const Rows& tokens, int cols, Square* out) {
+  constexpr int kHalfCols = kLineBytes / 2;
+  for (int col = 0; col < round_up(cols, kLineBytes); col += kHalfCols) {
+    const Lines lines = transposed_bytes(tokens, 2 * col, 2 * cols);
+    Square* const steps = out + std::ptrdiff_t{2} * (col / kLineBytes);
+#pragma GCC unroll 8
+    for (int i = 0; i < kSide; i += 2) {
+      const int line = col % kLineBytes / 4 + i / 2;
+      store_at(&steps[0].lines[line], lines[i + 1] << 16 | (lines[i] & 0xFFFF));
+      store_at(&steps[1].lines[line], (lines[i + 1] & 0xFFFF'0000) | lines[i] >> 16);
+    }
+  }
+}
+
 /// Each pass sums one segment. The vector units scale and add those partial sums during the next
 /// pass, while the matrix unit is busy.
-template <int kBands>
-class Fp8Format {
+template <class Codes, int kBands>
+class Bf16Stages {
  public:
-  static constexpr int kSegmentSquares = kFp8Squares;
-  static constexpr int kSteps = kFp8Squares;
+  static constexpr int kSegmentSquares = kBf16Squares;
+  static constexpr int kSteps = kBf16Squares;
   static constexpr int kShares = kStripChannels;
   static constexpr int kStagesAhead = 4;
 
-  /// A share is one channel.
-  struct Prefetcher {
-    [[gnu::always_inline]] void prefetch(int channel) const {
-      __builtin_prefetch(row_of(weights, channel), 0, 2);
-      __builtin_prefetch(row_of(weights, channel) + last_col, 0, 2);
-    }
-
-    Codes weights;
-    int last_col;
-  };
-
-  Fp8Format(const Panel& panel, const Fp8Strip& strip)
+  Bf16Stages(const Panel& panel, const ScaledStrip& strip)
       : segments_(panel.segments), bands_(panel.bands), strip_(strip) {}
 
   template <int kSums, int kWeights, int kTokens>
@@ -78,19 +74,18 @@ class Fp8Format {
     add_bf16_products<kSums, kWeights, kTokens>();
   }
 
-  const Fp8Strip& strip() const { return strip_; }
-  int stages() const { return static_cast<int>(segments_.size()); }
+  const ScaledStrip& strip() const { return strip_; }
+  int count() const { return static_cast<int>(segments_.size()); }
 
   /// Returns how many steps it filled.
   int decode(int stage, StepWeights* out) const {
-    const Codes weights = from(strip_.weights, stage);
+    const SegmentRows<Codes> weights(strip_.weights, segments_[stage]);
     const int cols = segments_[stage].count;
     for (int channel = 0; channel < kStripChannels; ++channel) {
-      const std::uint8_t* codes = row_of(weights, channel);
 #pragma GCC unroll 2
       for (int col = 0, step = 0; col < kSegmentCols; col += kLineBytes, step += 2) {
         if (col >= cols) break;
-        const auto [even, odd] = widen(load_bytes(codes + col, first_bytes(cols - col)));
+        const auto [even, odd] = widen<Codes>(weights.codes(channel, col));
         out[step][channel] = even;
         out[step + 1][channel] = odd;
       }
@@ -98,8 +93,9 @@ class Fp8Format {
     return 2 * ceil_div(cols, kLineBytes);
   }
 
-  Prefetcher prefetcher(const Codes& weights, int stage) const {
-    return {from(weights, stage), segments_[stage].count - 1};
+  /// A share is one channel.
+  SegmentRows<Codes> prefetcher(const RowStrip& weights, int stage) const {
+    return {weights, segments_[stage]};
   }
 
   static void start_pass(int /*band*/) {
@@ -123,16 +119,6 @@ class Fp8Format {
   }
 
  private:
-  /// Channels past the matrix's edge repeat its last.
-  static const std::uint8_t* row_of(const Codes& codes, int channel) {
-    return codes.first + std::min(channel, codes.rows - 1) * codes.row_stride;
-  }
-
-  Codes from(Codes codes, int stage) const {
-    codes.first += segments_[stage].first - segments_[0].first;
-    return codes;
-  }
-
   /// One step's share of the last pass.
   void add_partial_sums(int step) {
     constexpr int kChannels = kStripChannels / kSteps;
@@ -157,7 +143,7 @@ class Fp8Format {
   std::array<std::array<Floats, kStripChannels>, kBands> partial_;
   std::span<const Segment> segments_;
   int bands_;
-  const Fp8Strip& strip_;
+  const ScaledStrip& strip_;
   // Where the last pass's partial sums belong, and their scales.
   float* sums_ = nullptr;
   const float* token_scales_ = nullptr;

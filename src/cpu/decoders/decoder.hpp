@@ -1,0 +1,67 @@
+// What the CPU's loops need of a format whose codes lie in plain rows.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/loops/vectors.hpp"
+
+namespace octavo::cpu {
+
+/// Each format specialises this, and so serves every instruction set and type of token:
+///
+///     load<kCodes>(bytes)   that many neighbouring codes, with 16 in each lane
+///     decode<Isa>(codes)    their values, as `Bf16Bytes` or `FloatQuarters`
+///     to_int8(codes)        their values as bytes, if INT8 tokens multiply the format
+///
+/// Values stay in their lanes, and in order. bf16 must hold each one exactly, and an instruction
+/// set that multiplies bf16 must be given `Bf16Bytes`. All of those have tables of 128 bytes.
+template <class Codes>
+struct Decoder;
+
+/// The two bytes of each value, both in its code's place.
+template <class Bytes>
+struct Bf16Bytes {
+  Bytes low;
+  Bytes high;
+};
+
+/// Each vector has the next four values of every lane.
+template <class Floats>
+using FloatQuarters = std::array<Floats, 4>;
+
+struct ByteCodes {
+  template <int kCodes>
+  [[gnu::always_inline]] static Vector<std::int8_t, kCodes> load(const void* bytes) {
+    return load_as<Vector<std::int8_t, kCodes>>(bytes);
+  }
+};
+
+/// One byte of a value as bf16.
+constexpr std::uint8_t bf16_byte(float value, int byte) {
+  return std::bit_cast<std::uint32_t>(value) >> (16 + 8 * byte) & 0xFF;
+}
+
+/// Entry `i` is `entry(i)`.
+template <std::size_t kSize>
+consteval auto tabulate(auto entry) {
+  std::array<decltype(entry(0)), kSize> table{};
+  for (std::size_t i = 0; i < kSize; ++i) table[i] = entry(static_cast<int>(i));
+  return table;
+}
+
+consteval auto bf16_bytes(const std::array<float, 128>& values, int byte) {
+  return tabulate<128>([&](int i) { return bf16_byte(values[i], byte); });
+}
+
+/// The bf16 value that `kValues` has for each code's low seven bits.
+template <class Isa, const std::array<float, 128>& kValues, class Bytes>
+[[gnu::always_inline]] inline Bf16Bytes<Bytes> look_up_bf16(Bytes codes) {
+  static constexpr auto kLow = bf16_bytes(kValues, 0);
+  static constexpr auto kHigh = bf16_bytes(kValues, 1);
+  return {Isa::look_up(kLow, codes), Isa::look_up(kHigh, codes)};
+}
+
+}  // namespace octavo::cpu
