@@ -41,6 +41,7 @@ double round_cycles(const Choice& choice, double tokens, const Costs& costs) {
   const Kernel& kernel = choice.shape();
   // Only the kernels that are compiled for groups skip the fragments that have no tokens.
   const double fragments = kernel.work == Work::grouped ? tokens / kMmaTokens : kernel.fragments();
+  // Ada does not widen, but a target does not say so. Its FP8 times are overestimates.
   // A stage is four steps of two mma.sync, and two reads of a fragment. Widening doubles both.
   const int widening = kernel.widens_tokens() ? 2 : 1;
   const double mmas = fragments * 8 * widening;

@@ -12,7 +12,7 @@ struct Costs {
   double launch_microseconds = 2;
   double trip_microseconds = 0.75;  ///< From a load's start until it lands.
   double memory_efficiency = 0.8;   ///< The share of the rated bandwidth that these loads reach.
-  double l2_bytes_per_cycle = 40;   ///< Into one SM.
+  double l2_bytes_per_cycle = 32;   ///< Into each SM, while all are reading.
   double mma_cycles = 6.5;          ///< Other instructions add to this time, and do not hide in it.
   double instruction_cycles = 1.05;
   double round_instructions = 115;  ///< A warp's loads, barriers and counters for each stage.
