@@ -122,6 +122,11 @@ else()
   target_sources(octavo PRIVATE src/cuda/absent.cpp)
 endif()
 
+# For tools/fit_cost_model.py.
+add_library(octavo_costs MODULE EXCLUDE_FROM_ALL tools/costs.cpp)
+target_include_directories(octavo_costs PRIVATE src)
+target_link_libraries(octavo_costs PRIVATE octavo)
+
 include(Install)
 
 if(OCTAVO_TORCH)

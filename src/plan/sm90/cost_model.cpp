@@ -1,34 +1,134 @@
 #include "plan/sm90/cost_model.hpp"
 
 #include <algorithm>
-
-#include "plan/cost.hpp"
+#include <cmath>
+#include <initializer_list>
 
 namespace octavo::plan::sm90 {
+namespace {
 
-float predict_microseconds(const Request& request, const Launch& launch, const Constants& c) {
-  const KernelShape& shape = launch.shape();
-  const TileGrid& grid = launch.grid;
-  const double m = request.m, n = request.n, k = request.k;
-  const int jobs = grid.paired_tiles(launch.multicast) * (shape.splits() ? launch.split : 1);
-  const int each =
-      ceil_div(jobs, std::min(launch.blocks, reachable_sms(request, launch.cluster())));
-  const double stages = ceil_div(grid.k_blocks, launch.split);
-  const double tensor =
-      shape.tokens * shape.channels * shape.token_row_bytes() / 4096.0 / c.tensor_share;
-  const double issue =
-      shape.channels * shape.depth * shape.operands.decode_slots() / 1024.0 * c.issue_cycles;
-  const double stage =
-      bottleneck({tensor, issue, stage_bytes(shape) / c.intake_bytes, c.step_cycles});
-  const double sm = each *
-                    (stages * stage + shape.tokens * shape.channels / 128.0 * c.result_cycles) /
-                    request.target.clock_mhz;
-  const double memory = (n * shape.weight_row_bytes() / shape.depth * k +
-                         m * k * shape.operands.token_bytes() + 2 * m * n) /
-                        (request.target.memory_bytes * c.memory_share);
-  return static_cast<float>(c.launch + bottleneck({sm, memory}) +
-                            (launch.split > 1 ? c.summing : 0) +
-                            (shape.quantizes ? 0 : quantizer_microseconds(request, c.launch)));
+constexpr double kIntakeBytesPerCycle = 64;  // Into an SM, multicast or not.
+constexpr int kLanes = kSchedulers * kWarpSize;
+
+/// Multicast saves power, and in prefill power sets the clock. That shows only once the clock has
+/// settled, and so not in the short runs that the costs are fitted to.
+constexpr double kClockGainedByPairs = 0.02;
+
+/// Limits overlap imperfectly, so the result is somewhat more than the longest where two come
+/// close.
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
+}
+
+/// A launch's work, with each expert's share as a dense problem.
+struct Work {
+  Work(const Request& request, const Launch& launch)
+      : shape(launch.shape()),
+        experts(std::clamp(request.experts, 1, request.m)),
+        rows(ceil_div(request.m, experts)),
+        token_tiles(ceil_div(rows, shape.tokens)),
+        split(shape.splits() ? launch.split : 1),
+        jobs(launch.grid.paired_tiles(launch.multicast) * split) {
+    if (!request.is_grouped()) return;
+    jobs = 1.0 * experts * token_tiles * launch.grid.channel_tiles;
+    if (rows > kNarrowTokens.back()) return;
+    shape.tokens = *std::ranges::lower_bound(kNarrowTokens, rows);
+    shape.swapped = true;
+  }
+
+  KernelShape shape;
+  int experts;
+  int rows;
+  int token_tiles;
+  int split;
+  double jobs;  ///< Tiles, or parts of them.
+};
+
+/// A stage's cycles.
+struct StageCycles {
+  double busy;   ///< How long it occupies its SM.
+  double alone;  ///< How long it takes if no other block fills its gaps.
+};
+
+StageCycles stage_cycles(const Request& request, const Work& work, const Costs& costs) {
+  const KernelShape& shape = work.shape;
+  const double mmas = 1.0 * shape.rows() / kMmaRows * shape.token_row_bytes() / kMmaBytes;
+  const double tensor = mmas * shape.cols() / 2;
+  const double reading =
+      mmas * (shape.cols() + (shape.decodes() ? 0 : kMmaRows)) * kMmaBytes / kBankBytes;
+  const double loading = (std::min(shape.tokens, work.rows) * shape.token_row_bytes() +
+                          shape.channels * shape.weight_row_bytes()) /
+                         kIntakeBytesPerCycle;
+
+  const int steps = shape.promotes() ? shape.depth / shape.k_per_scale : 1;
+  // A scale for each channel takes a multiplication for each sum, besides its FMA.
+  const int each_sum = shape.promotes() ? steps * (shape.channels_per_scale == 1 ? 2 : 1) : 0;
+  const int scaling = request.scales_once() ? 0 : shape.operands.description().slots_to_scale;
+  const int each_eight = shape.decodes() ? shape.operands.decode_slots() + scaling : 0;
+  const double instructions =
+      shape.channels * (shape.tokens * each_sum + shape.depth / 8.0 * each_eight) / kLanes;
+  const double issuing = instructions * costs.instruction_cycles;
+  const double computing = instructions > 0 ? issuing + costs.port_share * tensor : 0;
+
+  const bool takes_turns = shape.promotes() && !shape.overlaps();
+  return {.busy = overlapped({tensor, reading, loading, computing}),
+          .alone = (takes_turns ? tensor + issuing : computing) / shape.consumers() +
+                   steps * costs.step_cycles};
+}
+
+struct Traffic {
+  double memory;
+  double l2;
+};
+
+Traffic traffic_microseconds(const Request& request, const Launch& launch, const Work& work,
+                             const Costs& costs) {
+  const KernelShape& shape = work.shape;
+  const double scale_bytes = 4.0 / request.block_rows / request.block_cols;
+  const double weights = 1.0 * work.experts * request.n * request.k *
+                         (1.0 * shape.weight_row_bytes() / shape.depth + scale_bytes);
+  const double tokens = 1.0 * request.m * request.k * shape.operands.token_bytes();
+  const double results = 2.0 * request.m * request.n;
+  const bool rereads = work.token_tiles > 1 && launch.multicast != Multicast::weights;
+  const Target& target = request.target;
+  return {.memory = (weights * (rereads ? 1 + costs.reread_share : 1) + tokens + results) /
+                    (target.memory_bytes * costs.memory_efficiency),
+          .l2 = (tokens * launch.grid.channel_tiles + weights * work.token_tiles) /
+                (target.sm_count * costs.l2_bytes_per_cycle * target.clock_mhz)};
+}
+
+}  // namespace
+
+double predict_microseconds(const Request& request, const Launch& launch, const Costs& costs) {
+  const Work work(request, launch);
+  const KernelShape& shape = work.shape;
+  const double clock = request.target.clock_mhz;
+
+  // The busiest SM's jobs. Blocks that split K run side by side, in as many waves as it takes.
+  const double jobs =
+      std::ceil(work.jobs / std::min(launch.blocks, reachable_sms(request, launch.cluster())));
+  const int room = std::min(launch.shape().max_resident(),
+                            kSharedBytesPerSm / (launch.layout().bytes + kReservedBytesPerBlock));
+  const double resident = shape.splits() ? std::min<double>(jobs, room) : 1;
+  const double waves = std::ceil(jobs / resident);
+
+  const StageCycles stage = stage_cycles(request, work, costs);
+  const double multiplying = ceil_div(launch.grid.k_blocks, work.split) *
+                             overlapped({jobs * stage.busy, waves * stage.alone});
+  const double results = jobs * shape.tokens * shape.channels / work.split;
+  const double refilling = shape.splits() ? (waves - 1) * costs.wave_microseconds : 0;
+  const double gain = launch.sharers() > 1 && shape.is_large() ? kClockGainedByPairs : 0;
+  const double computing =
+      (multiplying + results / kLanes * costs.result_cycles) / (clock * (1 + gain)) + refilling;
+
+  const double sending =
+      results * (work.split - 1) * sizeof(float) / costs.peer_bytes_per_cycle / clock;
+  const auto [memory, l2] = traffic_microseconds(request, launch, work, costs);
+  return costs.launch_microseconds + (resident >= room ? costs.blocking_microseconds : 0) +
+         (launch.cluster() > 1 ? costs.cluster_microseconds : 0) + sending +
+         overlapped({computing, memory, l2});
 }
 
 }  // namespace octavo::plan::sm90

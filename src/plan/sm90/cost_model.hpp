@@ -6,23 +6,24 @@
 
 namespace octavo::plan::sm90 {
 
-/// What no data sheet gives. Fitted to an H100 by tools/fit_cost_model.py, which has their bounds.
-struct Constants {
-  double launch = 1.8;         ///< Microseconds before the first bytes land, and after the last.
-  double memory_share = 0.93;  ///< Of the rated bandwidth, that a long stream gets.
-  double l2_bytes = 40;        ///< What L2 can send each SM in a cycle, when all ask.
-  double intake_bytes = 64;    ///< What one SM can take in, in a cycle, multicast or not.
-  double tensor_share = 0.87;  ///< Of their peak, that the tensor cores reach.
-  double issue_cycles = 1.3;   ///< For each instruction that decodes or promotes.
-  double step_cycles = 150;    ///< From starting a warpgroup's wgmmas to starting its next.
-  double result_cycles = 8;    ///< For a warp to finish and store a result in each lane.
-  double summing = 0.5;        ///< Microseconds for a cluster to meet.
-  double summing_bytes = 40;   ///< What a block can send to its peers in a cycle.
-  double throttle = 0.35;      ///< How much the clock drops when all SMs multiply for long.
-  double pairing = 0.3;        ///< Microseconds that a multicast pair loses at its start.
+/// What no data sheet gives, as tools/fit_cost_model.py found it on an H100. The device at hand
+/// gives its own bandwidth, clock and room for clusters.
+struct Costs {
+  double launch_microseconds = 0.782;    ///< What a kernel adds to a stream, beyond its work.
+  double blocking_microseconds = 0.531;  ///< More, if it leaves the next no room to start early.
+  double wave_microseconds = 2.99;      ///< To drain an SM of its blocks and fill it with new ones.
+  double cluster_microseconds = 0.624;  ///< For a cluster's blocks to start and finish together.
+  double memory_efficiency = 0.94;      ///< The share of the rated bandwidth that a stream reaches.
+  double reread_share = 0.267;          ///< Of weights that several blocks want, which L2 misses.
+  double l2_bytes_per_cycle = 52.8;     ///< Into each SM, when all of them read.
+  double peer_bytes_per_cycle = 11.2;   ///< Of sums, from a block to the others in its cluster.
+  double instruction_cycles = 2.45;     ///< For each instruction that decodes or promotes.
+  double port_share = 0.36;             ///< Of the tensor cores' time, in which registers are busy.
+  double step_cycles = 193;             ///< A warpgroup's waits, for each step along K.
+  double result_cycles = 20.8;          ///< For a warp to finish and store one result in each lane.
 };
 
-float predict_microseconds(const Request& request, const Launch& launch,
-                           const Constants& constants = {});
+/// This leaves out any quantiser. Grouped rows are taken to be spread evenly.
+double predict_microseconds(const Request& request, const Launch& launch, const Costs& costs = {});
 
 }  // namespace octavo::plan::sm90

@@ -4,11 +4,13 @@
 #include <array>
 #include <sstream>
 
+#include "plan/cost.hpp"
 #include "plan/sm90/cost_model.hpp"
 
 namespace octavo::plan::sm90 {
 namespace {
 
+constexpr double kQuantizerLaunchMicroseconds = 1.7;
 constexpr int kMaxStages = 16;
 constexpr int kShallowest = 3;
 constexpr int kLongSteps = 24;  // Stages that one block of a split takes.
@@ -181,7 +183,11 @@ std::vector<Launch> launches_for(const Request& request) {
       launches.push_back(grouped_launch(request, launch));
     }
   }
-  for (Launch& launch : launches) launch.microseconds = predict_microseconds(request, launch);
+  const double quantizer = quantizer_microseconds(request, kQuantizerLaunchMicroseconds);
+  for (Launch& launch : launches) {
+    launch.microseconds = static_cast<float>(predict_microseconds(request, launch) +
+                                             (launch.quantizes() ? 0 : quantizer));
+  }
   return launches;
 }
 
