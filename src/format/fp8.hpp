@@ -6,6 +6,7 @@
 #include "format/description.hpp"
 #include "numeric/host_device.hpp"
 #include "numeric/minifloat.hpp"
+#include "numeric/pairs.hpp"
 #include "numeric/view.hpp"
 
 #ifdef __CUDACC__
@@ -36,6 +37,19 @@ struct Fp8Codes {
   OCTAVO_HOST_DEVICE static ValuePair decode(std::uint16_t codes, float scale) {
     const auto [first, second] = decode(codes);
     return {first * scale, second * scale};
+  }
+
+  /// Both values in a 16-bit type, which holds them exactly.
+  template <DType kType>
+  OCTAVO_HOST_DEVICE static std::uint32_t widen(std::uint16_t codes) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    if constexpr (kType == DType::fp16) {
+      const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+      return halves.x | std::uint32_t{halves.y} << 16;
+    }
+#endif
+    const auto [first, second] = decode(codes);
+    return Pairs<kType>::of(first, second);
   }
 
   OCTAVO_HOST_DEVICE static float value(const Weights& weights, std::int64_t n, std::int64_t k) {

@@ -7,6 +7,7 @@
 #include "format/description.hpp"
 #include "numeric/host_device.hpp"
 #include "numeric/minifloat.hpp"
+#include "numeric/pairs.hpp"
 #include "numeric/view.hpp"
 
 namespace octavo::format {
@@ -16,8 +17,8 @@ struct Int8Codes {
                                             .stored = DType::int8,
                                             .code_bits = 8,
                                             .byte_tokens = DType::int8,
-                                            .slots_to_halves = 24,
-                                            .slots_to_scale = 6};
+                                            .slots_to_halves = 21,
+                                            .slots_to_scale = 9};
 
   /// The first code is in the low byte.
   ///
@@ -36,6 +37,15 @@ struct Int8Codes {
       return fmaf(from_bits(bits), scale, -kAnchor * scale);
     };
     return {value_of(0), value_of(1)};
+  }
+
+  /// Both values in a 16-bit type, which holds them exactly. Here a code's low seven bits go into
+  /// the anchor, and its sign bit, which is worth 128 in either type, into what is taken away.
+  template <DType kType>
+  OCTAVO_HOST_DEVICE static std::uint32_t widen(std::uint16_t codes) {
+    constexpr std::uint32_t kAnchorsHighByte = kType == DType::bf16 ? 0x43 : 0x64;  // 128, 1024.
+    const std::uint32_t anchored = permute(codes, kAnchorsHighByte, 0x4140);
+    return Pairs<kType>::subtract(anchored & 0xFF7F'FF7F, anchored & 0xFF80'FF80);
   }
 
   OCTAVO_HOST_DEVICE static float value(const Weights& weights, std::int64_t n, std::int64_t k) {

@@ -38,6 +38,11 @@ void check_byte_codes(float (*definition)(int)) {
     const auto [first, second] = Codes<kFormat>::decode(static_cast<std::uint16_t>(pair));
     ASSERT_PRED2(is_same, first, definition(pair % 256)) << "codes " << pair;
     ASSERT_PRED2(is_same, second, definition(pair / 256)) << "codes " << pair;
+    const std::uint32_t bf16 = Codes<kFormat>::template widen<DType::bf16>(pair);
+    const std::uint32_t fp16 = Codes<kFormat>::template widen<DType::fp16>(pair);
+    ASSERT_TRUE(is_same(Bf16::decode(bf16), first) && is_same(Bf16::decode(bf16 >> 16), second) &&
+                is_same(Fp16::decode(fp16), first) && is_same(Fp16::decode(fp16 >> 16), second))
+        << "codes " << pair;
   }
 
   // These scales end in two zero bits, so that a product is rounded just once.

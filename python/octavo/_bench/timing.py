@@ -19,6 +19,7 @@ LEAST_CALLS = 8
 MOST_CALLS = 256
 ROUNDS = 7
 LONGEST_ROUND_SECONDS = 0.2
+LONGEST_REST_SECONDS = 0.5
 
 
 def rotation_length(bytes_per_copy: int, total: int = ROTATION_BYTES) -> int:
@@ -101,9 +102,13 @@ def take_turns(timers: Mapping[Name, Timer], rounds: int = ROUNDS) -> dict[Name,
     changes the card's power state.
     """
     samples: dict[Name, list[float]] = {name: [] for name in timers}
+    start = time.perf_counter()
     for _ in range(rounds):
         for name in random.sample(list(timers), len(timers)):
             samples[name].append(timers[name].measure())
+    if any(isinstance(timer, GraphTimer) for timer in timers.values()):
+        # Heavy work lowers the clock for a while, which would slow whatever is timed next.
+        time.sleep(min(time.perf_counter() - start, LONGEST_REST_SECONDS))
     return {name: statistics.median(each) for name, each in samples.items()}
 
 

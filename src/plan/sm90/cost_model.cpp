@@ -7,7 +7,6 @@
 namespace octavo::plan::sm90 {
 namespace {
 
-constexpr double kIntakeBytesPerCycle = 64;  // Into an SM, multicast or not.
 constexpr int kLanes = kSchedulers * kWarpSize;
 
 /// Multicast saves power, and in prefill power sets the clock. That shows only once the clock has
@@ -56,11 +55,10 @@ StageCycles stage_cycles(const Request& request, const Work& work, const Costs& 
   const KernelShape& shape = work.shape;
   const double mmas = 1.0 * shape.rows() / kMmaRows * shape.token_row_bytes() / kMmaBytes;
   const double tensor = mmas * shape.cols() / 2;
-  const double reading =
-      mmas * (shape.cols() + (shape.decodes() ? 0 : kMmaRows)) * kMmaBytes / kBankBytes;
-  const double loading = (std::min(shape.tokens, work.rows) * shape.token_row_bytes() +
-                          shape.channels * shape.weight_row_bytes()) /
-                         kIntakeBytesPerCycle;
+  // What wgmma reads from shared memory and what TMA writes there take turns at its banks.
+  const double read = mmas * (shape.cols() + (shape.decodes() ? 0 : kMmaRows)) * kMmaBytes;
+  const double written = std::min(shape.tokens, work.rows) * shape.token_row_bytes() +
+                         shape.channels * shape.weight_row_bytes();
 
   const int steps = shape.promotes() ? shape.depth / shape.k_per_scale : 1;
   // A scale for each channel takes a multiplication for each sum, besides its FMA.
@@ -73,7 +71,7 @@ StageCycles stage_cycles(const Request& request, const Work& work, const Costs& 
   const double computing = instructions > 0 ? issuing + costs.port_share * tensor : 0;
 
   const bool takes_turns = shape.promotes() && !shape.overlaps();
-  return {.busy = overlapped({tensor, reading, loading, computing}),
+  return {.busy = overlapped({tensor, (read + written) / kBankBytes, computing}),
           .alone = (takes_turns ? tensor + issuing : computing) / shape.consumers() +
                    steps * costs.step_cycles};
 }
@@ -126,8 +124,10 @@ double predict_microseconds(const Request& request, const Launch& launch, const 
   const double sending =
       results * (work.split - 1) * sizeof(float) / costs.peer_bytes_per_cycle / clock;
   const auto [memory, l2] = traffic_microseconds(request, launch, work, costs);
+  // A pair that shares its weights makes up for its start by asking memory only once.
+  const bool waits_for_peers = launch.cluster() > 1 && launch.multicast != Multicast::weights;
   return costs.launch_microseconds + (resident >= room ? costs.blocking_microseconds : 0) +
-         (launch.cluster() > 1 ? costs.cluster_microseconds : 0) + sending +
+         (waits_for_peers ? costs.cluster_microseconds : 0) + sending +
          overlapped({computing, memory, l2});
 }
 

@@ -51,7 +51,7 @@ struct KernelShape {
   constexpr int cols() const { return swapped ? tokens : channels; }
 
   /// Arithmetic limits such a tile, and not its loads.
-  constexpr bool is_large() const { return !swapped && tokens * channels > 128 * 128; }
+  constexpr bool is_large() const { return tokens * channels > 128 * 128; }
 
   /// Warpgroups that multiply: one for each MMA tile, but four would have too few registers each.
   constexpr int consumers() const { return rows() > 3 * kMmaRows ? 2 : rows() / kMmaRows; }

@@ -50,8 +50,8 @@ constexpr KernelShape quantizing(KernelShape shape) {
   return shape;
 }
 
-// An SM takes in about 64 bytes a cycle, which limits tiles under 128 x 128. Larger ones that split
-// K load less, but must then be summed.
+// Shared memory's bandwidth limits tiles under 128 x 128. Larger ones that split K need less of it,
+// but must then be summed.
 inline constexpr std::array kFp8 = {
     coarse(persistent, 256, 128),
     coarse(persistent, 192, 128),

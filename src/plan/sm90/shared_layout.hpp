@@ -41,8 +41,8 @@ constexpr int channel_scale_count(const KernelShape& shape) {
 /// slots are a sector wide where requests are the limit, and otherwise as narrow as TMA allows.
 constexpr int steps_per_slot(const KernelShape& shape) {
   if (!has_float_scales(shape)) return 1;
-  const bool is_short_of_room = shape.channels_per_scale == 1 && !shape.swapped;
-  return shape.is_large() || is_short_of_room ? 4 : 8;
+  const bool is_short_of_room = shape.is_large() || shape.channels_per_scale == 1;
+  return is_short_of_room && !shape.swapped ? 4 : 8;
 }
 
 constexpr int stages_per_slot(const KernelShape& shape) {

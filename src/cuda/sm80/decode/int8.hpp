@@ -19,11 +19,10 @@ class RunDecoder<Format::int8, DType::fp16> {
 
   OCTAVO_HOST_DEVICE std::uint32_t pair(int i) const {
     constexpr std::uint32_t kHighByteOf1024 = 0x64;
-    constexpr std::uint32_t kOnes = 0x3C00'3C00;
-    constexpr std::uint32_t kMinus1152 = 0xE480'E480;
+    constexpr std::uint32_t k1152 = 0x6480'6480;
     const std::uint32_t plus_128 = run_.words[i / 2] ^ 0x8080'8080;
     const std::uint32_t anchored = permute(plus_128, kHighByteOf1024, i % 2 == 0 ? 0x4140 : 0x4342);
-    return Math::multiply(Math::fma(anchored, kOnes, kMinus1152), factor_);
+    return Math::multiply(Math::subtract(anchored, k1152), factor_);
   }
 
  private:

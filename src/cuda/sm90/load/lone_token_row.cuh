@@ -40,7 +40,7 @@ class LoneToken {
   }
 
  private:
-  using Pairs = Pack<std::uint32_t, kWideRun / 2>;
+  using Run = Pack<std::uint32_t, kWideRun / 2>;
   static constexpr int kThreads = T::kConsumerThreads;
   static constexpr int kWarpSums = kNormSums / kWarpSize;
   static constexpr float kFloor = Int8Options{}.floor;
@@ -63,8 +63,8 @@ class LoneToken {
   }
 
   /// A run's bits. They are zeros past the end of the row.
-  __device__ Pairs read(int col) const {
-    return col < cols() ? *reinterpret_cast<const Pairs*>(row<std::uint16_t>() + col) : Pairs{};
+  __device__ Run read(int col) const {
+    return col < cols() ? *reinterpret_cast<const Run*>(row<std::uint16_t>() + col) : Run{};
   }
 
   /// In either type, magnitudes are in the order of their bits, and a NaN is above them all.
@@ -74,7 +74,7 @@ class LoneToken {
     std::uint32_t most = 0;
 #pragma unroll 1
     for (int first = 0; first < cols(); first += kLoadsAtOnce * kStride) {
-      Pairs runs[kLoadsAtOnce];
+      Run runs[kLoadsAtOnce];
 #pragma unroll
       for (int i = 0; i < kLoadsAtOnce; ++i) {
         runs[i] = read(first + i * kStride + thread_index() * kWideRun);

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "cuda/sm90/load/scales.cuh"
 #include "cuda/sm90/mainloop/decoding.cuh"
@@ -51,9 +50,12 @@ class ByteDecoder {
 #pragma unroll
     for (int i = 0; i < 4 * kMmasPerPart; ++i) {
       const std::uint16_t codes = codes_[i / 4][i % 4];
-      const auto [first, second] =
-          kScales ? Codes::decode(codes, scales_[i % 2] * gains_[i % 2]) : Codes::decode(codes);
-      weights[i / 4][i % 4] = pack_pair<Value>(first, second);
+      if constexpr (kScales) {
+        const auto [first, second] = Codes::decode(codes, scales_[i % 2] * gains_[i % 2]);
+        weights[i / 4][i % 4] = Pairs<T::kTokenType>::of(first, second);
+      } else {
+        weights[i / 4][i % 4] = Codes::template widen<T::kTokenType>(codes);
+      }
     }
   }
 
@@ -69,11 +71,9 @@ class ByteDecoder {
   }
 
  private:
-  static constexpr bool kIsFp16 = T::kTokenType == DType::fp16;
-  static constexpr bool kHasGains = kIsFp16 && kScales;
+  static constexpr bool kHasGains = T::kTokenType == DType::fp16 && kScales;
   static constexpr int kScaleCount = kScales ? 2 : 0;
   using Codes = format::Codes<T::kFormat>;
-  using Value = std::conditional_t<kIsFp16, __half, __nv_bfloat16>;
 
   /// Code times scale may lie outside fp16's narrow range. So each channel's scales are raised by a
   /// power of two, its *gain*, which puts the largest from 64 to 128: no code then overflows.

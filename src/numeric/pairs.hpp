@@ -1,0 +1,76 @@
+// The instructions that decoders are made of, with their equivalents for hosts.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "numeric/host_device.hpp"
+#include "numeric/minifloat.hpp"
+#include "octavo/matrix.hpp"
+
+namespace octavo {
+
+/// Two bf16 or fp16 values in a word. Subnormals are kept.
+template <DType kType>
+struct Pairs {
+  static constexpr bool kIsBf16 = kType == DType::bf16;
+  using Half = std::conditional_t<kIsBf16, Bf16, Fp16>;
+
+  OCTAVO_HOST_DEVICE static std::uint32_t of(float low, float high) {
+#ifdef __CUDA_ARCH__
+    std::uint32_t pair;
+    if constexpr (kIsBf16) {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+#else
+    return Half::encode(low) | std::uint32_t{Half::encode(high)} << 16;
+#endif
+  }
+
+  OCTAVO_HOST_DEVICE static std::uint32_t fma(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+#ifdef __CUDA_ARCH__
+    std::uint32_t pair;
+    if constexpr (kIsBf16) {
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    } else {
+      asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    }
+    return pair;
+#else
+    const auto at = [&](int shift) {
+      return fmaf(Half::decode(a >> shift), Half::decode(b >> shift), Half::decode(c >> shift));
+    };
+    return of(at(0), at(16));
+#endif
+  }
+
+  OCTAVO_HOST_DEVICE static std::uint32_t subtract(std::uint32_t a, std::uint32_t b) {
+    constexpr std::uint32_t kMinusOnes = kIsBf16 ? 0xBF80'BF80 : 0xBC00'BC00;
+    return fma(b, kMinusOnes, a);
+  }
+
+  OCTAVO_HOST_DEVICE static std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
+    constexpr std::uint32_t kNegativeZeros = 0x8000'8000;
+    return fma(a, b, kNegativeZeros);
+  }
+};
+
+/// PTX's `prmt`. Each digit of `selector` picks a byte of `high:low`, or with 8 added, its sign.
+OCTAVO_HOST_DEVICE std::uint32_t permute(std::uint32_t low, std::uint32_t high, int selector) {
+  std::uint32_t result = 0;
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+#else
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const std::uint32_t byte = ((selector & 4) != 0 ? high : low) >> 8 * (selector & 3) & 0xFF;
+    result |= ((selector & 8) != 0 ? (byte >> 7) * 0xFF : byte) << 8 * i;
+  }
+#endif
+  return result;
+}
+
+}  // namespace octavo
