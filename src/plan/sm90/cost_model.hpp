@@ -9,18 +9,18 @@ namespace octavo::plan::sm90 {
 /// What no data sheet gives, as tools/fit_cost_model.py found it on an H100. The device at hand
 /// gives its own bandwidth, clock and room for clusters.
 struct Costs {
-  double launch_microseconds = 0.782;    ///< What a kernel adds to a stream, beyond its work.
-  double blocking_microseconds = 0.531;  ///< More, if it leaves the next no room to start early.
-  double wave_microseconds = 2.99;      ///< To drain an SM of its blocks and fill it with new ones.
-  double cluster_microseconds = 0.624;  ///< For a cluster's blocks to start and finish together.
+  double launch_microseconds = 0.817;    ///< What a kernel adds to a stream, beyond its work.
+  double blocking_microseconds = 0.542;  ///< More, if it leaves the next no room to start early.
+  double wave_microseconds = 3.09;      ///< To drain an SM of its blocks and fill it with new ones.
+  double cluster_microseconds = 0.63;  ///< For a cluster's blocks to start and finish together.
   double memory_efficiency = 0.94;      ///< The share of the rated bandwidth that a stream reaches.
-  double reread_share = 0.267;          ///< Of weights that several blocks want, which L2 misses.
-  double l2_bytes_per_cycle = 52.8;     ///< Into each SM, when all of them read.
-  double peer_bytes_per_cycle = 11.2;   ///< Of sums, from a block to the others in its cluster.
-  double instruction_cycles = 2.45;     ///< For each instruction that decodes or promotes.
-  double port_share = 0.36;             ///< Of the tensor cores' time, in which registers are busy.
-  double step_cycles = 193;             ///< A warpgroup's waits, for each step along K.
-  double result_cycles = 20.8;          ///< For a warp to finish and store one result in each lane.
+  double reread_share = 0.21;          ///< Of weights that several blocks want, which L2 misses.
+  double l2_bytes_per_cycle = 49.5;     ///< Into each SM, when all of them read.
+  double peer_bytes_per_cycle = 11.6;   ///< Of sums, from a block to the others in its cluster.
+  double instruction_cycles = 2.57;     ///< For each instruction that decodes or promotes.
+  double port_share = 0.26;             ///< Of the tensor cores' time, in which registers are busy.
+  double step_cycles = 190;             ///< A warpgroup's waits, for each step along K.
+  double result_cycles = 20.3;          ///< For a warp to finish and store one result in each lane.
 };
 
 /// This leaves out any quantiser. Grouped rows are taken to be spread evenly.
