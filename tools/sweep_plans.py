@@ -37,7 +37,6 @@ from octavo._plans import Plan, all_plans, chosen_plan
 
 # The time that each band of row counts gets. Large products come last, as they lower the clock.
 TIME_SHARES = {"decode": 0.35, "mid": 0.4, "prefill": 0.25}
-ROW_COUNTS_A_LAYER = 2
 MOST_OPERATIONS = 4e11  # Larger products take long to time and teach nothing new.
 GRAPH_MICROSECONDS = 500  # A graph with this much arithmetic needs no more calls.
 ROUNDS = 3
@@ -79,7 +78,8 @@ def drawn_problems(schemes: Sequence[str], band: str, seed: int) -> Iterator[Pro
     source = random.Random(f"{band} {seed}")
     layers = sorted(set(model_layers()) - benchmark_layers())
     for scheme in itertools.cycle(schemes):
-        rows = sorted({draw_rows(band, source) for _ in range(ROW_COUNTS_A_LAYER)})
+        # Engines pad their batches to round sizes, which fill tiles exactly.
+        rows = sorted({draw_rows(band, source), 2 ** (draw_rows(band, source) - 1).bit_length()})
         n, k = source.choice([(n, k) for n, k in layers if 2 * rows[-1] * n * k <= MOST_OPERATIONS])
         yield from (Problem(scheme, m, n, k) for m in rows)
 

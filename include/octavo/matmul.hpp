@@ -1,4 +1,4 @@
-// Block-scaled FP8 matrix multiplication.
+// The options of every matmul, and the block-scaled FP8 matrix multiplication.
 #pragma once
 
 #include <cstdint>

@@ -22,7 +22,7 @@ struct Description {
   /// The integer scales and zeros that a channel has for every 128 values of K, in bytes.
   int group_bytes = 0;
   bool has_zeros = false;  ///< Whether it allows a float zero for each channel.
-  /// The instructions that decode eight codes into 8-bit operands, and into 16-bit ones.
+  /// The issue slots that decoding eight codes takes, into 8-bit operands and into 16-bit ones.
   int slots_to_bytes = 0;
   int slots_to_halves = 0;
   int slots_to_scale = 0;  ///< What scales that change along K add to the latter.

@@ -17,14 +17,14 @@ struct Int8Codes {
                                             .stored = DType::int8,
                                             .code_bits = 8,
                                             .byte_tokens = DType::int8,
-                                            .slots_to_halves = 21,
-                                            .slots_to_scale = 9};
+                                            .slots_to_halves = 24,
+                                            .slots_to_scale = 6};
 
   /// The first code is in the low byte.
   ///
   /// A GPU converts integers slowly, so each code is added to the bits of a float whose last place
   /// is 1. One FMA then scales it and takes that anchor away. The scale gives up its last two bits
-  /// so that its product with the anchor is exact.
+  /// so that its product with the anchor is exact, and must be under 2^104 for that to be finite.
   OCTAVO_HOST_DEVICE static ValuePair decode(std::uint16_t codes, float scale = 1) {
     constexpr float kAnchor = 0x1.8p23F;
     scale = from_bits(to_bits(scale) & ~3U);

@@ -1,7 +1,6 @@
 // What every architecture's cost model shares. Times are in microseconds.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <initializer_list>
 
@@ -9,15 +8,17 @@
 
 namespace octavo::plan {
 
-/// The longest of several overlapping times, and a little more where two come close.
-inline double bottleneck(std::initializer_list<double> times) {
-  const double longest = std::max(times);
+/// The longest of several overlapping times, and somewhat more where two come close. It is their
+/// norm with a power of `2^kSquarings`, so fewer squarings stand for a worse overlap.
+template <int kSquarings = 3>
+double bottleneck(std::initializer_list<double> times) {
   double sum = 0;
-  for (const double time : times) {
-    const double square = (time / longest) * (time / longest);
-    sum += square * square * square * square;
+  for (double time : times) {
+    for (int i = 0; i < kSquarings; ++i) time *= time;
+    sum += time;
   }
-  return longest * std::sqrt(std::sqrt(std::sqrt(sum)));
+  for (int i = 0; i < kSquarings; ++i) sum = std::sqrt(sum);
+  return sum;
 }
 
 /// What the quantiser adds if it must run first: its launch, and two bytes in and one out.

@@ -72,8 +72,8 @@ struct StreamedScales : Scales {
 
 /// A column of floats, of any type, with one for each run of tokens or of channels.
 struct Factor {
-  const void* data;  ///< Null if there are none.
-  std::int64_t stride;
+  const void* data;     ///< Null if there are none.
+  std::int64_t stride;  ///< In bytes, as is the next.
   std::int64_t expert_stride;
   Divisor run;
   int last;  ///< The last token or channel.

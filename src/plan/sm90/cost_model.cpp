@@ -4,21 +4,26 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "plan/cost.hpp"
+
 namespace octavo::plan::sm90 {
 namespace {
 
 constexpr int kLanes = kSchedulers * kWarpSize;
 
+/// Of the rated bandwidth, a kernel that only streams reaches 3.13 of an H100's 3.35 TB/s.
+constexpr double kMemoryEfficiency = 0.934;
+
+double overlapped(std::initializer_list<double> times) { return bottleneck<2>(times); }
+
 /// Multicast saves power, and in prefill power sets the clock. That shows only once the clock has
 /// settled, and so not in the short runs that the costs are fitted to.
-constexpr double kClockGainedByPairs = 0.02;
-
-/// Limits overlap imperfectly, so the result is somewhat more than the longest where two come
-/// close.
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (const double time : times) sum += time * time * time * time;
-  return std::sqrt(std::sqrt(sum));
+double clock_gained(const Launch& launch) {
+  constexpr double kIfAllIsShared = 0.04;
+  const KernelShape& shape = launch.shape();
+  if (launch.sharers() == 1 || !shape.is_large()) return 0;
+  const double tokens = 1.0 * shape.tokens * shape.token_row_bytes() / stage_bytes(shape);
+  return kIfAllIsShared * (launch.multicast == Multicast::tokens ? tokens : 1 - tokens);
 }
 
 /// A launch's work, with each expert's share as a dense problem.
@@ -57,8 +62,6 @@ StageCycles stage_cycles(const Request& request, const Work& work, const Costs& 
   const double tensor = mmas * shape.cols() / 2;
   // What wgmma reads from shared memory and what TMA writes there take turns at its banks.
   const double read = mmas * (shape.cols() + (shape.decodes() ? 0 : kMmaRows)) * kMmaBytes;
-  const double written = std::min(shape.tokens, work.rows) * shape.token_row_bytes() +
-                         shape.channels * shape.weight_row_bytes();
 
   const int steps = shape.promotes() ? shape.depth / shape.k_per_scale : 1;
   // A scale for each channel takes a multiplication for each sum, besides its FMA.
@@ -68,11 +71,10 @@ StageCycles stage_cycles(const Request& request, const Work& work, const Costs& 
   const double instructions =
       shape.channels * (shape.tokens * each_sum + shape.depth / 8.0 * each_eight) / kLanes;
   const double issuing = instructions * costs.instruction_cycles;
-  const double computing = instructions > 0 ? issuing + costs.port_share * tensor : 0;
 
   const bool takes_turns = shape.promotes() && !shape.overlaps();
-  return {.busy = overlapped({tensor, (read + written) / kBankBytes, computing}),
-          .alone = (takes_turns ? tensor + issuing : computing) / shape.consumers() +
+  return {.busy = overlapped({tensor, (read + stage_bytes(shape)) / kBankBytes, issuing}),
+          .alone = (issuing + (takes_turns ? tensor : 0)) / shape.consumers() +
                    steps * costs.step_cycles};
 }
 
@@ -92,7 +94,7 @@ Traffic traffic_microseconds(const Request& request, const Launch& launch, const
   const bool rereads = work.token_tiles > 1 && launch.multicast != Multicast::weights;
   const Target& target = request.target;
   return {.memory = (weights * (rereads ? 1 + costs.reread_share : 1) + tokens + results) /
-                    (target.memory_bytes * costs.memory_efficiency),
+                    (target.memory_bytes * kMemoryEfficiency),
           .l2 = (tokens * launch.grid.channel_tiles + weights * work.token_tiles) /
                 (target.sm_count * costs.l2_bytes_per_cycle * target.clock_mhz)};
 }
@@ -117,18 +119,20 @@ double predict_microseconds(const Request& request, const Launch& launch, const 
                              overlapped({jobs * stage.busy, waves * stage.alone});
   const double results = jobs * shape.tokens * shape.channels / work.split;
   const double refilling = shape.splits() ? (waves - 1) * costs.wave_microseconds : 0;
-  const double gain = launch.sharers() > 1 && shape.is_large() ? kClockGainedByPairs : 0;
-  const double computing =
-      (multiplying + results / kLanes * costs.result_cycles) / (clock * (1 + gain)) + refilling;
+  const double computing = (multiplying + results / kLanes * costs.result_cycles) /
+                               (clock * (1 + clock_gained(launch))) +
+                           refilling;
 
   const double sending =
       results * (work.split - 1) * sizeof(float) / costs.peer_bytes_per_cycle / clock;
   const auto [memory, l2] = traffic_microseconds(request, launch, work, costs);
+  const double unevenness = jobs * std::min<double>(work.jobs, request.sms) / work.jobs - 1;
   // A pair that shares its weights makes up for its start by asking memory only once.
   const bool waits_for_peers = launch.cluster() > 1 && launch.multicast != Multicast::weights;
   return costs.launch_microseconds + (resident >= room ? costs.blocking_microseconds : 0) +
-         (waits_for_peers ? costs.cluster_microseconds : 0) + sending +
-         overlapped({computing, memory, l2});
+         (waits_for_peers ? costs.cluster_microseconds : 0) +
+         (shape.splits() ? sending : costs.schedule_microseconds) +
+         overlapped({computing, memory * (1 + costs.idle_share * unevenness), l2});
 }
 
 }  // namespace octavo::plan::sm90

@@ -12,15 +12,15 @@ struct Costs {
   double launch_microseconds = 0.817;    ///< What a kernel adds to a stream, beyond its work.
   double blocking_microseconds = 0.542;  ///< More, if it leaves the next no room to start early.
   double wave_microseconds = 3.09;      ///< To drain an SM of its blocks and fill it with new ones.
-  double cluster_microseconds = 0.63;  ///< For a cluster's blocks to start and finish together.
-  double memory_efficiency = 0.94;      ///< The share of the rated bandwidth that a stream reaches.
-  double reread_share = 0.21;          ///< Of weights that several blocks want, which L2 misses.
-  double l2_bytes_per_cycle = 49.5;     ///< Into each SM, when all of them read.
-  double peer_bytes_per_cycle = 11.6;   ///< Of sums, from a block to the others in its cluster.
-  double instruction_cycles = 2.57;     ///< For each instruction that decodes or promotes.
-  double port_share = 0.26;             ///< Of the tensor cores' time, in which registers are busy.
-  double step_cycles = 190;             ///< A warpgroup's waits, for each step along K.
-  double result_cycles = 20.3;          ///< For a warp to finish and store one result in each lane.
+  double cluster_microseconds = 0.63;   ///< For a cluster's blocks to start and finish together.
+  double schedule_microseconds = 0.35;  ///< For a persistent block to find its first tile.
+  double idle_share = 0.1;     ///< Of the SMs' idle time in uneven work, in which memory idles too.
+  double reread_share = 0.21;  ///< Of weights that several blocks want, which L2 misses.
+  double l2_bytes_per_cycle = 49.5;    ///< Into each SM, when all of them read.
+  double peer_bytes_per_cycle = 11.6;  ///< Of sums, from a block to the others in its cluster.
+  double instruction_cycles = 2.57;    ///< For each instruction that decodes or promotes.
+  double step_cycles = 190;            ///< A warpgroup's waits, for each step along K.
+  double result_cycles = 20.3;         ///< For a warp to finish and store one result in each lane.
 };
 
 /// This leaves out any quantiser. Grouped rows are taken to be spread evenly.

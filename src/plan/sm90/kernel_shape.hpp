@@ -89,8 +89,9 @@ struct KernelShape {
   constexpr bool has_store_warp() const { return family == Family::persistent && !swapped; }
 
   constexpr int threads() const {
-    const int others = has_store_warp() ? 3 : 2;  // There are two loaders.
-    return (consumer_warps() + (trades_registers() ? kWarpsPerGroup : others)) * kWarpSize;
+    // A block that splits K makes do with two other warps, so that more blocks fit on an SM.
+    const int others = splits() && !trades_registers() ? 2 : kWarpsPerGroup;
+    return (consumer_warps() + others) * kWarpSize;
   }
 
   /// Blocks that an SM's registers hold at once.

@@ -88,10 +88,9 @@ inline constexpr std::array kFp8 = {
 constexpr auto exact(format::Operands operands) {
   return std::array{
       direct(operands, persistent, 128, 256), direct(operands, persistent, 128, 192),
-      direct(operands, persistent, 128, 128), direct(operands, persistent, 64, 128),
-      direct(operands, split_k, 16, 64),      direct(operands, split_k, 32, 64),
-      direct(operands, split_k, 64, 64),      direct(operands, split_k, 128, 64),
-      direct(operands, split_k, 128, 128),
+      direct(operands, persistent, 128, 128), direct(operands, split_k, 16, 64),
+      direct(operands, split_k, 32, 64),      direct(operands, split_k, 64, 64),
+      direct(operands, split_k, 128, 64),     direct(operands, split_k, 128, 128),
   };
 }
 
@@ -118,8 +117,7 @@ constexpr auto decoded_to_halves(format::Operands operands) {
       decoded(operands, persistent, 256),     decoded(operands, persistent, 192),
       decoded(operands, persistent, 256, 64), decoded(operands, split_k, 16, 64),
       decoded(operands, split_k, 32, 64),     decoded(operands, split_k, 64, 64),
-      decoded(operands, split_k, 128, 64),    decoded(operands, split_k, 96),
-      decoded(operands, split_k, 128),
+      decoded(operands, split_k, 96),         decoded(operands, split_k, 128),
   };
 }
 

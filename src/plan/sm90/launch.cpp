@@ -10,7 +10,7 @@
 namespace octavo::plan::sm90 {
 namespace {
 
-constexpr double kQuantizerLaunchMicroseconds = 1.7;
+constexpr double kQuantizerLaunchMicroseconds = 2;
 constexpr int kMaxStages = 16;
 constexpr int kShallowest = 3;
 constexpr int kLongSteps = 24;  // Stages that one block of a split takes.

@@ -83,7 +83,7 @@ constexpr int factor_bytes(const KernelShape& shape) {
 /// A swapped persistent tile leaves a warpgroup in TMA boxes of this many tokens.
 inline constexpr int kBoxTokens = 64;
 
-/// An unswapped one is a TMA swizzle span wide where one divides the tile. Other widths are odd
+/// An unswapped subtile is a TMA swizzle span wide where one divides the tile. Other widths are odd
 /// multiples of 32 bytes, which spread over the banks unswizzled.
 constexpr int subtile_cols(const KernelShape& shape) {
   if (shape.swapped) return std::min(shape.cols(), 2 * kFragmentCols);

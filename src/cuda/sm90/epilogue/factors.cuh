@@ -1,4 +1,4 @@
-// Turns a warp's sums into results, with the factors that the scale warp has staged.
+// Turns a warp's sums into results, with the factors that were staged for its tile.
 #pragma once
 
 #include <cstdint>

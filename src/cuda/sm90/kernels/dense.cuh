@@ -1,10 +1,11 @@
 // The dense kernel. With many tokens it has one block an SM, each working through its share of the
 // tiles. With fewer, a cluster shares each tile's K range, so that every SM has something to read.
 //
-// Its warps have four roles:
+// Its warps have five roles:
 //
 //   operand loader: one thread, which brings tokens and weights into the stages by TMA
-//   scale warp:     brings scales into the slots, and each tile's factors
+//   scale warp:     brings the scales that change along K into the slots
+//   factor warp:    brings each tile's factors; where K is split, the scale warp does, afterwards
 //   consumers:      warpgroups that multiply, and stage the results
 //   store warp:     one thread, which sends those on while the next tile is multiplied
 //
@@ -41,8 +42,13 @@ class DenseKernel {
         if (ptx::elect_one()) load_operands();
       } else if (role == 1) {
         load_scales();
-      } else if constexpr (T::kHasStoreWarp) {
-        if (role == 2 && ptx::elect_one()) send_results();
+        if constexpr (T::kSplits) load_factors();
+      } else if constexpr (!T::kSplits) {
+        if (role == 3) {
+          load_factors();
+        } else if constexpr (T::kHasStoreWarp) {
+          if (ptx::elect_one()) send_results();
+        }
       }
     }
   }
@@ -90,14 +96,17 @@ class DenseKernel {
   }
 
   __device__ __forceinline__ void load_scales() const {
-    ScaleLoader scales(params_, thread_);
-    FactorLoader<T> factors(params_, thread_);
-    if (params_.ring.streams_scales) scales.start(first_tile());
-    factors.start(first_tile());
-    for_each_tile([&](const plan::Tile& tile) {
-      if (params_.ring.streams_scales) scales.load(tile);
-      factors.load(tile);
-    });
+    if constexpr (T::kSplits) FactorLoader<T>(params_, thread_).prefetch(first_tile());
+    if (!params_.ring.streams_scales) return;
+    ScaleLoader loader(params_, thread_);
+    loader.start(first_tile());
+    for_each_tile([&](const plan::Tile& tile) { loader.load(tile); });
+  }
+
+  __device__ __forceinline__ void load_factors() const {
+    if (!params_.factors.any) return;
+    FactorLoader<T> loader(params_, thread_);
+    for_each_tile([&](const plan::Tile& tile) { loader.load(tile); });
   }
 
   __device__ __forceinline__ void send_results() const {

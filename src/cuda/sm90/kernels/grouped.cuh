@@ -99,12 +99,12 @@ __device__ __forceinline__ void load_tiles(const GroupedParams& params, const Di
     for (auto tile = queue.pop(); tile.tokens > 0; tile = queue.pop()) loader.load(tile, queue);
     loader.finish();
   } else if (role == 1) {
-    ScaleLoader<T> scales(params, thread);
-    FactorLoader<T> factors(params, thread);
-    for (auto tile = queue.pop(); tile.tokens > 0; tile = queue.pop()) {
-      if (params.ring.streams_scales) scales.load(tile);
-      factors.load(tile);
-    }
+    if (!params.ring.streams_scales) return;
+    ScaleLoader<T> loader(params, thread);
+    for (auto tile = queue.pop(); tile.tokens > 0; tile = queue.pop()) loader.load(tile);
+  } else if (role == 3 && params.factors.any) {
+    FactorLoader<T> loader(params, thread);
+    for (auto tile = queue.pop(); tile.tokens > 0; tile = queue.pop()) loader.load(tile);
   } else if (role == 2 && cluster_rank(params.ring) == 0) {
     schedule_tiles(params, division, queue);
   }

@@ -1,5 +1,4 @@
-// How the scale warp brings a tile's factors, of any type and stride, into shared memory as fp32.
-// It does so after the tile's last slot, which is a ring's depth before they are needed.
+// How a warp brings a tile's factors, of any type and stride, into shared memory as fp32.
 #pragma once
 
 #include <cstddef>
@@ -30,9 +29,9 @@ class FactorLoader {
       : params_(params), thread_(thread) {}
 
   /// Draws the channels' factors into L2, ahead of the weights that would otherwise delay them.
-  __device__ void start(const plan::Tile& tile) const {
+  __device__ void prefetch(const plan::Tile& tile) const {
     const int index = thread_.lane * (T::kChannels / kWarpSize);
-    if (!params_.factors.any || index >= T::kChannels) return;
+    if (!params_.factors.any) return;
 #pragma unroll
     for (int kind = 0; kind < kKinds; ++kind) {
       if (is_by_token(kind) || params_.factors.of[kind].data == nullptr) continue;
@@ -41,7 +40,6 @@ class FactorLoader {
   }
 
   __device__ void load(const plan::Tile& tile) {
-    if (!params_.factors.any) return;
     const Handover handover = Handover::of_factors(params_.ring, thread_);
     ptx::wait_for_prior_grid();
     handover.wait_until_empty(round_++);

@@ -77,6 +77,7 @@ class ByteDecoder {
 
   /// Code times scale may lie outside fp16's narrow range. So each channel's scales are raised by a
   /// power of two, its *gain*, which puts the largest from 64 to 128: no code then overflows.
+  /// Weights keep their precision while code times scale is at least 2^-20 of that largest scale.
   __device__ void choose_gains(const Scales& scales, const plan::Tile& tile, const Thread& thread) {
     const int first = scale_column(scales, tile.first_block * T::kStepsPerStage);
     const int last = scale_column(scales, tile.end_block * T::kStepsPerStage - 1);

@@ -13,7 +13,7 @@ namespace octavo::gpu::sm90 {
 
 class Handover {
  public:
-  /// From the scale warp to the consumers.
+  /// From the warp that loads them to the consumers.
   __device__ static Handover of_factors(const Ring& ring, const Thread& thread) {
     return {ring, thread, 0};
   }

@@ -5,7 +5,8 @@
 //   the others:     pop ...
 //
 // No slot is ever released. The scheduler is at most two tiles ahead of the operand loader, and the
-// ring holds that to as many stages ahead of everyone else, so the queue is simply long enough.
+// ring holds that to as many stages ahead of the consumers, who wait for every other reader. So the
+// queue is simply long enough.
 #pragma once
 
 #include <cstdint>
