@@ -3,6 +3,7 @@
 #include <array>
 
 #include "format/table.hpp"
+#include "ops/weight.hpp"
 
 namespace octavo::binding {
 namespace {
@@ -34,10 +35,6 @@ Weight packed_matrix(Call& call, std::string_view name, const WeightArguments& g
   return Weight::qserve(weight);
 }
 
-Weight weight_in_rows(const ConstQuantized& rows) {
-  return rows.codes.dtype == DType::fp8 ? Weight::fp8(rows) : Weight::int8(rows);
-}
-
 }  // namespace
 
 std::string WeightArguments::schema(const std::string& name) {
@@ -62,7 +59,7 @@ Weight WeightArguments::matrix(Call& call, std::string_view name) const {
   if (description.is_packed()) return packed_matrix(call, name, *this);
   const ConstQuantized matrix = call.quantized(name, codes, scales, block, description.stored);
   check_axes({name}, codes, 2, 2);
-  return weight_in_rows(matrix);
+  return ops::in_rows(static_cast<Format>(format), matrix);
 }
 
 Weight WeightArguments::stack(Call& call, std::string_view name) const {
@@ -71,7 +68,7 @@ Weight WeightArguments::stack(Call& call, std::string_view name) const {
     ops::refuse({name}, "expected experts with 8-bit codes, got ", description.name);
   }
   const Experts experts = call.experts(name, codes, scales, block, description.stored);
-  return weight_in_rows(experts.first)
+  return ops::in_rows(static_cast<Format>(format), experts.first)
       .stacked(experts.count, experts.code_stride, experts.scale_stride);
 }
 

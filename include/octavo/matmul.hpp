@@ -1,4 +1,4 @@
-// The options of every matmul, and the block-scaled FP8 matrix multiplication.
+// The options of every matmul, and the matmul of block-scaled FP8.
 #pragma once
 
 #include <cstdint>

@@ -48,11 +48,11 @@ class Weight {
   /// `count` experts, of which this is the first. The strides count elements from one to the next.
   Weight stacked(std::int64_t count, std::int64_t code_stride, std::int64_t scale_stride) const;
 
+  // These two are not part of the interface.
+  explicit Weight(const detail::Weights& parts) : parts_(parts) {}
   const detail::Weights& parts() const { return parts_; }
 
  private:
-  Weight() = default;
-
   detail::Weights parts_;
 };
 

@@ -9,28 +9,18 @@
 
 namespace octavo {
 
-Weight Weight::fp8(const ConstQuantized& weight) {
-  Weight result;
-  result.parts_ = {weight, Format::fp8, weight.codes.rows, weight.codes.cols};
-  return result;
-}
+Weight Weight::fp8(const ConstQuantized& weight) { return ops::in_rows(Format::fp8, weight); }
 
-Weight Weight::int8(const ConstQuantized& weight) {
-  Weight result;
-  result.parts_ = {weight, Format::int8, weight.codes.rows, weight.codes.cols};
-  return result;
-}
+Weight Weight::int8(const ConstQuantized& weight) { return ops::in_rows(Format::int8, weight); }
 
 Weight Weight::qserve(const Int4Weight& weight) {
-  Weight result;
-  result.parts_ = {{weight.packed, transposed(weight.scales), {1, kMaxExtent}},
-                   Format::qserve,
-                   weight.rows,
-                   weight.cols,
-                   transposed(weight.zeros),
-                   weight.group_scales,
-                   weight.group_zeros};
-  return result;
+  return Weight({{weight.packed, transposed(weight.scales), {1, kMaxExtent}},
+                 Format::qserve,
+                 weight.rows,
+                 weight.cols,
+                 transposed(weight.zeros),
+                 weight.group_scales,
+                 weight.group_zeros});
 }
 
 Weight Weight::stacked(std::int64_t count, std::int64_t code_stride,
@@ -108,6 +98,10 @@ Weights check_rows(std::string_view name, Weights weights) {
 ConstMatrix with_plausible_stride(ConstMatrix codes) {
   if (codes.rows == 1) codes.row_stride = std::max(codes.row_stride, codes.cols);
   return codes;
+}
+
+Weight in_rows(Format format, const ConstQuantized& weight) {
+  return Weight({weight, format, weight.codes.rows, weight.codes.cols});
 }
 
 Weight weight_of(const Experts& experts) {

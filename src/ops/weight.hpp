@@ -13,6 +13,9 @@ namespace octavo::ops {
 /// path as the matrix that it was cut from.
 ConstMatrix with_plausible_stride(ConstMatrix codes);
 
+/// For any format whose codes lie in plain rows.
+Weight in_rows(Format format, const ConstQuantized& weight);
+
 Weight weight_of(const Experts& experts);
 
 /// Each returns the weights as a `Problem` holds them.

@@ -203,3 +203,8 @@ def test_a_refusal_leaves_the_model_unchanged(form):
         octavo.convert(model, form)
     assert not quantized_layers(model)
     assert not hasattr(model.config, "quantization_config")
+
+
+def test_it_warns_of_layers_that_transformers_would_misread():
+    with pytest.warns(UserWarning, match="transformers misreads Conv1D"):
+        octavo.convert(make("gpt2"), "fp8-channel")

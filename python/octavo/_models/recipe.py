@@ -1,5 +1,6 @@
 """How to quantise a model, and how its config says so."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -69,7 +70,14 @@ class Recipe:
             for name, each in model.named_modules()
             if is_linear(each) or holds_experts(name, each)
         }
-        return self.entries(sorted(classes), sorted(layers.difference(quantized)))
+        config = self.entries(sorted(classes), sorted(layers.difference(quantized)))
+        if "Conv1D" in classes and config["quant_method"] == "compressed-tensors":
+            warnings.warn(
+                "transformers misreads Conv1D layers that are saved in this format, and may give "
+                "no error; load such a checkpoint with octavo.from_pretrained",
+                stacklevel=2,
+            )
+        return config
 
     def _quantized(self, name: str, weight: Tensor) -> AnyWeight:
         try:
