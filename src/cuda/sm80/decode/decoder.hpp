@@ -12,7 +12,7 @@ namespace octavo::gpu::sm80 {
 inline constexpr int kRunValues = 16;
 
 struct alignas(16) Run {
-  std::uint32_t words[4];
+  std::uint32_t words[4];  // NOLINT(modernize-avoid-c-arrays): std::array is host-only.
 };
 
 /// Made from a run and a factor, which is 0, NaN or within `ScaleUnit`'s window. `pair(i)` then

@@ -56,6 +56,7 @@ __global__ void __maxnreg__(T::kRegisters) pipelined_matmul(const __grid_constan
   ptx::wait_for_prior_grid();
   if constexpr (T::kWork == Work::dense) {
     const plan::PersistentSchedule& schedule = params.schedule.dense;
+    // NOLINTNEXTLINE(modernize-use-integer-sign-comparison): std::cmp_less is host-only.
     for (unsigned unit = blockIdx.x; unit < schedule.units(); unit += gridDim.x) {
       compute_tile<T>(params, [&] { return schedule.tile(static_cast<int>(kept(unit))); });
     }

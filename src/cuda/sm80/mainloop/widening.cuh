@@ -130,6 +130,9 @@ class WideningMainloop {
     return thread_.first_channel(tile_) < inputs_.scales.channels;
   }
   __device__ bool has_fragment(int fragment) const { return fragment * kMmaTokens < tile_.tokens; }
+  __device__ bool stops_at(int fragment) const {
+    return kStopsEarly && fragment > 0 && !has_fragment(fragment);
+  }
 
   __device__ Codes read(const Stage& stage) const {
     Codes codes{};
@@ -201,7 +204,7 @@ class WideningMainloop {
     for (int i = 0; i < kAbreast; ++i) next[i] = operand(buffer, i, 0, thread_);
 #pragma unroll
     for (int first = 0; first < T::kFragments; first += kAbreast) {
-      if (kStopsEarly && first > 0 && !has_fragment(first)) break;
+      if (stops_at(first)) break;
 #pragma unroll
       for (int scale_step = 0; scale_step < kScaleSteps; ++scale_step) {
         float partial[kAbreast][kHalves][4] = {};
@@ -222,19 +225,21 @@ class WideningMainloop {
         }
 #pragma unroll
         for (int i = 0; i < kAbreast; ++i) {
-          if constexpr (T::kScalesSums) {
-            add_scaled(sums[first + i], partial[i], codes, buffer, first + i, scale_step);
-          } else if constexpr (kHasPartialSums) {
-            add(sums[first + i], partial[i]);
-          }
+          add_partial(sums[first + i], partial[i], codes, buffer, first + i, scale_step);
         }
       }
     }
   }
 
-  __device__ static void add(float (&sums)[kHalves][4], const float (&partial)[kHalves][4]) {
+  __device__ void add_partial(float (&sums)[kHalves][4], const float (&partial)[kHalves][4],
+                              const Codes& codes, std::uint32_t buffer, int fragment,
+                              int scale_step) const {
+    if constexpr (T::kScalesSums) {
+      add_scaled(sums, partial, codes, buffer, fragment, scale_step);
+    } else if constexpr (kHasPartialSums) {
 #pragma unroll
-    for (int i = 0; i < kHalves * 4; ++i) sums[i / 4][i % 4] += partial[i / 4][i % 4];
+      for (int i = 0; i < kHalves * 4; ++i) sums[i / 4][i % 4] += partial[i / 4][i % 4];
+    }
   }
 
   __device__ void add_scaled(float (&sums)[kHalves][4], const float (&partial)[kHalves][4],

@@ -55,7 +55,8 @@ class TileScheduler {
   __device__ bool find_unit(State& state) const {
     const Schedule& schedule = params_.schedule;
     if (T::kWork == Work::either && !schedule.is_grouped) {
-      if (state.next_unit >= schedule.dense.units()) return false;
+      const unsigned units = schedule.dense.units();
+      if (state.next_unit >= units) return false;
       state.rest = schedule.dense.tile(static_cast<int>(state.next_unit));
       return true;
     }
