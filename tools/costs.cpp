@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstring>
 #include <functional>
-#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -71,7 +70,8 @@ extern "C" bool add_plan(const char* description, int m, int n, int k, int block
 
 /// Writes a time for each plan that was added.
 extern "C" void predict(const double* constants, double* microseconds) {
-  for (const Prediction& prediction : predictions()) *microseconds++ = prediction(constants);
+  std::ranges::transform(predictions(), microseconds,
+                         [&](const Prediction& prediction) { return prediction(constants); });
 }
 
 #pragma GCC visibility pop

@@ -29,6 +29,7 @@ BOUNDS = {
     "trip_microseconds": (0.3, 1.5),
     "memory_efficiency": (0.7, 0.94),
     "reread_share": (0, 1),
+    "port_share": (0, 1),
     "idle_share": (0, 1),
     "stalled_share": (0, 2),
     "queued_share": (0, 1),

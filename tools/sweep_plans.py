@@ -18,7 +18,6 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +32,7 @@ from octavo._bench.sets import benchmark_layers
 from octavo._bench.shapes import BANDS, draw_rows, model_layers
 from octavo._bench.timing import LEAST_CALLS, take_turns, timer_for
 from octavo._cli import common
-from octavo._plans import Plan, all_plans, chosen_plan
+from octavo._plans import Plan, all_plans
 
 # The time that each band of row counts gets. Large products come last, as they lower the clock.
 TIME_SHARES = {"decode": 0.35, "mid": 0.4, "prefill": 0.25}
@@ -109,10 +108,10 @@ def sweep(problem: Problem, device: torch.device, linear: bool, within: float) -
     weights = random_weights(scheme, n, k, device)
     x = torch.randn(m, k, dtype=torch.bfloat16, device=device)
     a, input_format = (x, scheme.inputs) if linear else (quantized_inputs(x, scheme), None)
-    chosen = chosen_plan(a, weights[0], False, 0, input_format)
     plans = all_plans(a, weights[0], input_format=input_format)
     if scheme.inputs != "none":  # `linear` may also leave such inputs as they are.
         plans = [plan for plan in plans if f"inputs={scheme.inputs}" in plan.description]
+    chosen = min(plans, key=lambda plan: plan.microseconds)
     plans = [plan for plan in plans if plan.microseconds <= within * chosen.microseconds] or plans
 
     out = x.new_empty(m, n)
@@ -141,7 +140,7 @@ def sweep(problem: Problem, device: torch.device, linear: bool, within: float) -
             round(plan.microseconds, 3),
             round(times.get(plan, math.nan), 3),
             call="linear" if linear else "matmul",
-            chosen=int(replace(plan, index=chosen.index) == chosen),
+            chosen=int(plan == chosen),
             agrees=int(agreement.get(plan, False)),
         )
         for plan in plans

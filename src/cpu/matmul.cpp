@@ -110,18 +110,21 @@ void matmul(std::span<const Problem> problems, const Host& host) {
     // Both ways are exact, and less than a register of tokens does not repay decoding the weights.
     std::int64_t rows = 0;
     for (const Problem& problem : problems) rows += problem.m();
-    if (has_amx && rows >= amx::kSide * std::ssize(problems))
-      return run_tiles<AmxInt8Products>(problems, host);
-    if (is_packed) return run_tiles<VectorW4A8Products>(problems, host);
-    return run_tiles<VectorDotProducts<std::int32_t>>(problems, host);
-  }
-  if (is_packed) {
+    if (has_amx && rows >= amx::kSide * std::ssize(problems)) {
+      run_tiles<AmxInt8Products>(problems, host);
+    } else if (is_packed) {
+      run_tiles<VectorW4A8Products>(problems, host);
+    } else {
+      run_tiles<VectorDotProducts<std::int32_t>>(problems, host);
+    }
+  } else if (is_packed) {
     for (const Problem& problem : problems) reference::matmul(problem);
-    return;
+  } else if (has_amx) {
+    // AMX rounds its own way, so it takes every batch: a row's bits must not depend on their size.
+    run_tiles<AmxBf16Products>(problems, host);
+  } else {
+    run_tiles<VectorDotProducts<float>>(problems, host);
   }
-  // AMX rounds its own way, so it takes every batch: a row's bits must not depend on their size.
-  if (has_amx) return run_tiles<AmxBf16Products>(problems, host);
-  run_tiles<VectorDotProducts<float>>(problems, host);
 }
 
 }  // namespace octavo::cpu

@@ -109,7 +109,7 @@ Problem check_problem(std::string_view a_name, const Tokens& a, std::string_view
 }
 
 std::optional<DType> permitted_type(std::optional<InputFormat> wanted, const Weights& weights) {
-  if (wanted > InputFormat::int8) {
+  if (wanted && *wanted > InputFormat::int8) {
     refuse({"input_format"}, "expected none, fp8 or int8, got ", static_cast<int>(*wanted));
   }
   const DType type = format::description_of(weights.format).byte_tokens;

@@ -87,8 +87,11 @@ void to_int8(const auto& step) {
 
 void put_row(const ConstMatrix& x, const Quantized& out, std::int64_t row,
              const QuantizeOptions& options) {
-  if (has_codes(out)) return reference::quantize(x, slice_rows(out, row, 1), options);
-  for (std::int64_t col = 0; col < x.cols; ++col) store(out.codes, row, col, load(x, 0, col));
+  if (has_codes(out)) {
+    reference::quantize(x, slice_rows(out, row, 1), options);
+  } else {
+    for (std::int64_t col = 0; col < x.cols; ++col) store(out.codes, row, col, load(x, 0, col));
+  }
 }
 
 void run(const SiluMulStep& step) {

@@ -151,7 +151,7 @@ class EachIsa : public testing::TestWithParam<CpuIsa> {
       const int k = trial % 2 == 0 ? up_to(1500) : 16 * up_to(80);
       const std::array widths = {up_to(20), up_to(700), 32, 128, k};
       const Block block{up_to(3), std::min(k, widths.at(up_to(widths.size()) - 1))};
-      const std::int64_t blocks = ceil_div<std::int64_t>(k, block.cols);
+      const auto blocks = ceil_div<std::int64_t>(k, block.cols);
       Problem problem = Problem::of_shape(any_tokens(trial), up_to(70), k, block, operands);
       const std::int64_t n = problem.n();
       problem.a.codes = small_integers(operands.tokens, problem.m(), k);

@@ -4,11 +4,16 @@ import pytest
 import torch
 
 import octavo
-from cases import Case, released
+from cases import Case, map_tensors, released
 from formats import FORMATS, KINDS, NAMED, ROWS, TYPE_NAMES, Data, over
 from support import FLOATS, FP8, assert_same_bits, embed
 
 over_quantized_kinds = over(KINDS, lambda row: row.is_quantized)
+
+
+def _with_padded_rows(codes):
+    *rows, k = codes.shape
+    return codes.new_empty((*rows, k + -k % 16))[..., :k].copy_(codes)
 
 
 def assert_runs_as_explained(case, x, weight, input_format=None, batch_invariant=False, **options):
@@ -23,7 +28,10 @@ def assert_runs_as_explained(case, x, weight, input_format=None, batch_invariant
     options = {"out_dtype": got.dtype, "batch_invariant": batch_invariant}
     quantized = f"inputs={TYPE_NAMES[case.row.format.byte_type]}" in plan
     if quantized:
-        want = octavo.matmul(case.quantize(x), weight, case.bias, **options)
+        a = case.quantize(x)
+        if x.is_cuda:  # The layer pads ragged rows, which keeps them off the slow kernel.
+            a = map_tensors(a, _with_padded_rows, "codes")
+        want = octavo.matmul(a, weight, case.bias, **options)
     else:
         assert f"inputs={TYPE_NAMES[x.dtype]}" in plan
         want = octavo.linear(x, weight, case.bias, input_format="none", **options)
@@ -119,7 +127,7 @@ def test_tensors_mapped_from_a_file_at_any_byte():
 @pytest.mark.parametrize("input_format", [None, "none"])
 def test_stays_near_the_unquantized_product(device, format, input_format):
     """Rounding an operand adds about 2.6% in FP8, 1% in INT8 and 12% in 4 bits, in squares."""
-    x, weight = torch.randn(16, 1024, device=device), torch.randn(256, 1024, device=device)
+    x, weight = torch.randn(16, 1024, device=device), torch.randn(2048, 1024, device=device)
     want = x @ weight.T
     error = octavo.linear(x, format.quantize(weight), input_format=input_format) - want
     limit = {"fp8": 0.045, "int8": 0.02, "qserve": 0.15}[format.family]

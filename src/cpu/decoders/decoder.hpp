@@ -59,8 +59,10 @@ consteval auto bf16_bytes(const std::array<float, 128>& values, int byte) {
 /// The bf16 value that `kValues` has for each code's low seven bits.
 template <class Isa, const std::array<float, 128>& kValues, class Bytes>
 [[gnu::always_inline]] inline Bf16Bytes<Bytes> look_up_bf16(Bytes codes) {
+  // NOLINTBEGIN(readability-redundant-parentheses): it sees some where kValues is substituted.
   static constexpr auto kLow = bf16_bytes(kValues, 0);
   static constexpr auto kHigh = bf16_bytes(kValues, 1);
+  // NOLINTEND(readability-redundant-parentheses)
   return {Isa::look_up(kLow, codes), Isa::look_up(kHigh, codes)};
 }
 

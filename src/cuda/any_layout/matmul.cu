@@ -179,6 +179,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int token_tiles = ceil_div(problem.m(), kSide);
     const std::int64_t tiles = std::int64_t{token_tiles} * ceil_div(problem.n(), kSide);
     for (std::int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): without tokens there are no tiles.
       SlowTile<Sum>(problem, static_cast<int>(tile % token_tiles) * kSide,
                     static_cast<int>(tile / token_tiles) * kSide)
           .multiply(tokens, weights);

@@ -135,6 +135,7 @@ __device__ __forceinline__ void grow_registers() {
 #define OCTAVO_WGMMA(n, form) \
   "wgmma.mma_async.sync.aligned.m64n" #n form " {" OCTAVO_NAMES_##n "}, "
 
+// NOLINTBEGIN(bugprone-macro-parentheses): string literals are joined.
 #define OCTAVO_WGMMA_FROM_REGISTERS(name, Sum, constraint, n, form, inputs)              \
   __device__ __forceinline__ void name(Sum(&d)[(n) / 2], const std::uint32_t (&rows)[4], \
                                        WgmmaOperand cols) {                              \
@@ -143,6 +144,7 @@ __device__ __forceinline__ void grow_registers() {
                  : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]),               \
                    "l"(cols.descriptor()));                                              \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 // The five numbers are those of the inputs, which follow the sums'.
 #define OCTAVO_WGMMAS(n, i0, i1, i2, i3, i4)                                                   \
@@ -177,7 +179,6 @@ OCTAVO_WGMMAS(80, 40, 41, 42, 43, 44)
 OCTAVO_WGMMAS(96, 48, 49, 50, 51, 52)
 OCTAVO_WGMMAS(128, 64, 65, 66, 67, 68)
 OCTAVO_WGMMAS(160, 80, 81, 82, 83, 84)
-OCTAVO_WGMMAS(176, 88, 89, 90, 91, 92)
 OCTAVO_WGMMAS(192, 96, 97, 98, 99, 100)
 OCTAVO_WGMMAS(256, 128, 129, 130, 131, 132)
 

@@ -94,8 +94,7 @@ Output make_output(const Matrix& out, const KernelShape& shape) {
   // The width is held to 16 bytes too, so that no row ends inside a 16-byte write.
   const bool octets = size_of(out.dtype) == 2 && plan::has_copyable_rows(out) && out.cols % 8 == 0;
   const bool by_tma = octets && !(shape.swapped && shape.splits());
-  const Box box = shape.swapped ? Box{kBoxTokens, kMmaRows}
-                                : Box{kWarpRows, subtile_cols(shape), swizzles_staging(shape)};
+  const Box box = shape.swapped ? Box{kBoxTokens, kMmaRows} : Box{kWarpRows, subtile_cols(shape)};
   return {Destination::of(out), octets, out.rows * out.cols * size_of(out.dtype) > kL2Bytes,
           by_tma ? make_tensor_map(out, box) : CUtensorMap{}};
 }

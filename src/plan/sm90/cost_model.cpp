@@ -70,7 +70,9 @@ StageCycles stage_cycles(const Request& request, const Work& work, const Costs& 
   const int each_eight = shape.decodes() ? shape.operands.decode_slots() + scaling : 0;
   const double instructions =
       shape.channels * (shape.tokens * each_sum + shape.depth / 8.0 * each_eight) / kLanes;
-  const double issuing = instructions * costs.instruction_cycles;
+  const bool shares_ports = shape.decodes() && shape.consumers() > 1;
+  const double issuing =
+      instructions * costs.instruction_cycles + (shares_ports ? costs.port_share * tensor : 0);
 
   const bool takes_turns = shape.promotes() && !shape.overlaps();
   return {.busy = overlapped({tensor, (read + stage_bytes(shape)) / kBankBytes, issuing}),

@@ -56,7 +56,6 @@ inline constexpr std::array kFp8 = {
     coarse(persistent, 256, 128),
     coarse(persistent, 192, 128),
     coarse(persistent, 128, 192),
-    coarse(persistent, 128, 176),
     coarse(persistent, 128, 160),
     coarse(persistent, 128, 128),
     coarse(persistent, 64, 128),

@@ -83,19 +83,15 @@ constexpr int factor_bytes(const KernelShape& shape) {
 /// A swapped persistent tile leaves a warpgroup in TMA boxes of this many tokens.
 inline constexpr int kBoxTokens = 64;
 
-/// An unswapped subtile is a TMA swizzle span wide where one divides the tile. Other widths are odd
-/// multiples of 32 bytes, which spread over the banks unswizzled.
+/// An unswapped subtile is the widest of TMA's swizzle spans that divides the tile.
 constexpr int subtile_cols(const KernelShape& shape) {
   if (shape.swapped) return std::min(shape.cols(), 2 * kFragmentCols);
-  if (shape.cols() % 64 == 0) return 64;
-  return shape.cols() % 32 == 0 ? 32 : shape.cols();
+  return shape.cols() % 64 == 0 ? 64 : 32;
 }
 
 constexpr int subtile_count(const KernelShape& shape) {
   return shape.mma_tiles() * shape.cols() / subtile_cols(shape);
 }
-
-constexpr bool swizzles_staging(const KernelShape& shape) { return shape.cols() % 32 == 0; }
 
 constexpr int buffer_bytes(const KernelShape& shape) {
   if (!shape.swapped) return kWarpRows * subtile_cols(shape) * 2;

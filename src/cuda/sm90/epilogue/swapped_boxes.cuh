@@ -59,7 +59,8 @@ class SwappedBoxEpilogue {
       }
       ptx::fence_async_proxy();
       // The barrier also tells the others when the next box's buffer is free.
-      if (box + 1 >= kBuffers && box + 1 < kBoxes) ptx::wait_for_store_reads<kBuffers - 2>();
+      const bool next_reuses = box + 1 < kBoxes && (box + 1) / kBuffers > 0;
+      if (next_reuses) ptx::wait_for_store_reads<kBuffers - 2>();
       wait_for_warpgroup();
       if (member == 0 && ptx::elect_one()) {
         ptx::store_box({&output.boxes, tile.first_token + box * kBoxTokens,

@@ -30,11 +30,12 @@ class UnswappedEpilogue {
   }
 
  private:
+  static_assert(T::kCols % T::kSubtileCols == 0);
   static constexpr int kChunksPerRow = T::kSubtileCols * 2 / 16;
 
   /// TMA's swizzle: the index of a 128-byte line is XORed into the index of the 16-byte chunk.
   __device__ static int swizzle(int offset) {
-    return T::kSwizzlesStaging ? offset ^ ((offset >> 7 & (kChunksPerRow - 1)) << 4) : offset;
+    return offset ^ ((offset >> 7 & (kChunksPerRow - 1)) << 4);
   }
 
   template <class Result>

@@ -7,6 +7,7 @@
 #include "cuda/sm90/mainloop/promoting.cuh"
 
 namespace octavo::gpu::sm90 {
+namespace {
 
 template <class T>
 struct Fp8Product {
@@ -18,6 +19,8 @@ struct Fp8Product {
     multiply_promoting<T>(pipeline, tile.blocks(), thread, sums);
   }
 };
+
+}  // namespace
 
 template <>
 void launch_kernel<Format::fp8, DType::fp8>(int kernel, const DenseParams& params,

@@ -4,6 +4,7 @@
 #include "cuda/sm90/mainloop/exact.cuh"
 
 namespace octavo::gpu::sm90 {
+namespace {
 
 template <class T>
 struct Int8Product {
@@ -15,6 +16,8 @@ struct Int8Product {
     multiply_exactly(pipeline, tile.blocks(), thread, sums);
   }
 };
+
+}  // namespace
 
 template <>
 void launch_kernel<Format::int8, DType::int8>(int kernel, const DenseParams& params,

@@ -6,6 +6,7 @@
 #include "cuda/sm90/load/lone_token_row.cuh"
 
 namespace octavo::gpu::sm90 {
+namespace {
 
 template <class T>
 struct QServeProduct {
@@ -23,6 +24,8 @@ struct QServeProduct {
     }
   }
 };
+
+}  // namespace
 
 template <>
 void launch_kernel<Format::qserve, DType::int8>(int kernel, const DenseParams& params,

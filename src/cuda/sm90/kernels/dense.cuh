@@ -54,7 +54,7 @@ class DenseKernel {
   }
 
  private:
-  using ScaleLoader = typename Product::ScaleLoader;
+  using ScaleLoader = Product::ScaleLoader;
 
   __device__ __forceinline__ const auto& schedule() const {
     if constexpr (T::kSplits) {

@@ -18,6 +18,14 @@ inline constexpr int kMmasPerPart = 2;
 /// A lane's share of its warp's 16 channels, for each wgmma in a part.
 using DecodedWeights = std::uint32_t[kMmasPerPart][4];
 
+__device__ __forceinline__ void decode_part(const auto& decoder, DecodedWeights& weights) {
+  decoder.decode(weights);
+#pragma unroll
+  for (int i = 0; i < 4 * kMmasPerPart; ++i) {
+    ptx::pin(weights[i / 4][i % 4]);  // It must be ready before the wgmmas' fence.
+  }
+}
+
 /// Returns when the part before has retired, which frees its registers for the next.
 template <class T>
 __device__ __forceinline__ void start_part(const Pipeline<T>& stage, int part,
@@ -42,6 +50,7 @@ __device__ __forceinline__ void start_part(const Pipeline<T>& stage, int part,
 }
 
 template <class T, class Decoder>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): once unrolled, few branches remain.
 __device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stages,
                                                  Decoder& decoder, Sums<T>& sums) {
   constexpr int kParts = T::kMmasPerStage / kMmasPerPart;
@@ -57,11 +66,7 @@ __device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stag
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       DecodedWeights weights;
-      decoder.decode(weights);
-#pragma unroll
-      for (int i = 0; i < 4 * kMmasPerPart; ++i) {
-        ptx::pin(weights[i / 4][i % 4]);  // It must be ready before the wgmmas' fence.
-      }
+      decode_part(decoder, weights);
       const bool is_last = part == kParts - 1;
       if (is_last) {
         started = pipeline;

@@ -61,7 +61,6 @@ struct Tiling {
   static constexpr int kSubtilesAcross = kSubtiles / kMmaTiles;
   static constexpr int kBufferBytes = buffer_bytes(kShape);
   static constexpr int kUsefulBuffers = useful_buffers(kShape);
-  static constexpr bool kSwizzlesStaging = swizzles_staging(kShape);
 
   using Sum = std::conditional_t<kShape.operands.has_exact_sums(), int, float>;
 };
@@ -84,7 +83,7 @@ void with_tiling(int kernel, const auto& visit) {
 
 /// A consumer thread's share of a tile: for each MMA tile, four values from each fragment in turn.
 template <class T>
-using Sums = typename T::Sum[T::kMmaTiles][T::kCols / 2];
+using Sums = T::Sum[T::kMmaTiles][T::kCols / 2];
 
 template <class T>
 using Results = float[T::kMmaTiles][T::kCols / 2];

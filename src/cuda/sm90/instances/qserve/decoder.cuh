@@ -43,8 +43,8 @@ class PackDecoder {
  private:
   const Thread& thread_;
   uint4 packs_[kMmasPerPart];
-  std::uint32_t scales_;
-  std::uint32_t zeros_;
+  std::uint32_t scales_ = 0;
+  std::uint32_t zeros_ = 0;
 };
 
 }  // namespace octavo::gpu::sm90
