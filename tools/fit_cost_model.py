@@ -120,10 +120,15 @@ def fit(sweep: Sweep, start: dict[str, float]) -> Floats:
     def costs(unit: Floats) -> Floats:
         return np.asarray(low + unit * (high - low))
 
+    def errors(unit: Floats) -> Floats:
+        return sweep.errors(costs(unit))
+
+    def percent_lost(unit: Floats) -> float:
+        return 100 * sweep.objective(costs(unit))
+
     unit = ((np.array([*start.values()]) - low) / (high - low)).clip(0, 1)
-    unit = least_squares(lambda each: sweep.errors(costs(each)), unit, bounds=(0, 1)).x
-    bounds = [(0, 1)] * len(start)
-    return costs(minimize(lambda each: 100 * sweep.objective(costs(each)), unit, bounds=bounds).x)
+    unit = least_squares(errors, unit, bounds=(0, 1)).x
+    return costs(minimize(percent_lost, unit, bounds=[(0, 1)] * len(start)).x)
 
 
 def main() -> None:

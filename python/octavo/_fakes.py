@@ -59,7 +59,7 @@ def _weight_names(name: str) -> str:
 def _channels(codes: Tensor, *weight: Any) -> int:
     """Packed codes are padded, and come with zeros and their weight's own shape."""
     _scales, _group_scales, zeros, _format, rows = weight[:5]
-    return codes.shape[-2] if zeros is None else rows  # type: ignore[no-any-return]
+    return codes.shape[-2] if zeros is None else rows
 
 
 def _fake_matmul(a: Tensor, *rest: Any) -> Tensor | None:

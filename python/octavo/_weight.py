@@ -136,7 +136,7 @@ def _as_rows(x: Tensor, block: tuple[int, int]) -> Tensor:
 
 
 def _from_rows(x: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
-    blocks = x.unflatten(-1, _within(block, shape)).transpose(-3, -2)
+    blocks: Tensor = x.unflatten(-1, _within(block, shape)).transpose(-3, -2)
     return blocks.flatten(-2).flatten(-3, -2)[..., : shape[-2], : shape[-1]]
 
 
