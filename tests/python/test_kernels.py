@@ -119,7 +119,7 @@ def _assert_exact_on_the_host(case, dtype, **options):
 
 
 @pytest.mark.usefixtures("gpu_backend")
-@pytest.mark.parametrize("block", [(128, 128), (1, 128), (64, 64), (32, 32)])
+@pytest.mark.parametrize("block", [(128, 128), (1, 128), (64, 64), (32, 32), (1, 4096)])
 @pytest.mark.parametrize(
     ("counts", "n", "k", "dtype", "max_sms"),
     [
