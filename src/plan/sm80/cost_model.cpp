@@ -48,9 +48,11 @@ double round_cycles(const Choice& choice, double tokens, const Costs& costs) {
   const double reads = fragments * 2 * widening;
   // A warp's 32 channels are one for each lane, and a turn's 8 tokens a quarter of one.
   const int turns = kernel.turns(choice.slice_warps);
+  const int scaling =
+      kernel.scaling == Scaling::weights ? kernel.operands.description().slots_to_scale : 0;
   const double decoding = kernel.widens_tokens()
                               ? (1 + turns / 4.0) * kernel.depth() / 8 * kWideningSlots
-                              : kernel.depth() / 8.0 * kernel.operands.decode_slots();
+                              : kernel.depth() / 8.0 * (kernel.operands.decode_slots() + scaling);
   const double others = reads + decoding + fragments * scaling_instructions(kernel);
   return mmas * costs.mma_cycles + (others + costs.round_instructions) * costs.instruction_cycles;
 }
@@ -71,10 +73,16 @@ double predict_microseconds(const Request& request, const Choice& choice, const 
   const int in_flight = choice.stages - kernel.idle_stages();
 
   const double round = round_cycles(choice, load.tokens, costs);
-  const double warp = rounds * round + costs.tile_cycles + load.tokens * costs.store_cycles;
-  // The interleaved mainloop fills its own gaps, so it stalls half as much.
-  const double stalled = costs.stalled_share / (kernel.mainloop == Mainloop::interleaved ? 2 : 1);
-  const double warps_in_turn = std::ceil(blocks * choice.warps() / kSchedulers) + stalled * waves;
+  // The interleaved mainloop takes a round to get ahead of its own multiplications.
+  const bool interleaves = kernel.mainloop == Mainloop::interleaved;
+  const double warp = (rounds + (interleaves ? 1 : 0)) * round + costs.tile_cycles +
+                      load.tokens * costs.store_cycles;
+  // It then fills its own gaps, so it stalls half as much.
+  const double stalled = costs.stalled_share / (interleaves ? 2 : 1);
+  // Warps that wait at one barrier stall together, so they fill fewer of each other's gaps.
+  const int in_step = kernel.has_slice_barriers() ? 0 : ceil_div(choice.warps(), kSchedulers) - 1;
+  const double warps_in_turn = std::ceil(blocks * choice.warps() / kSchedulers) +
+                               (stalled + costs.in_step_share * in_step / resident) * waves;
   // Each later tile starts with an empty ring, which other blocks on the SM make up for.
   const double refilling = (waves - 1) * costs.trip_microseconds / resident;
   const double computing = warp * warps_in_turn / target.clock_mhz + refilling;
@@ -82,6 +90,9 @@ double predict_microseconds(const Request& request, const Choice& choice, const 
   // The weight-only mainloop starts its loads half way through a round.
   const double rounds_ahead = in_flight - (kernel.mainloop == Mainloop::weight_only ? 0.5 : 0);
   const double waiting = waves * rounds * costs.trip_microseconds / rounds_ahead;
+  // Some loads are late even where most are in time, and only another block can fill that gap.
+  const double late_rounds = kernel.most_in_flight() > 1 ? waves * (rounds - 1) : 0;
+  const double late = late_rounds * costs.late_cycles / rounds_ahead / resident / target.clock_mhz;
 
   const double row_bytes =
       static_cast<double>(grid.k_blocks) * kernel.weight_code_bytes() / kWarpChannels;
@@ -96,7 +107,7 @@ double predict_microseconds(const Request& request, const Choice& choice, const 
   const double bytes_in_flight = resident * in_flight * choice.warps() * kernel.weight_code_bytes();
   const double filling = costs.trip_microseconds + costs.queued_share * bytes_in_flight /
                                                        costs.l2_bytes_per_cycle / target.clock_mhz;
-  return costs.launch_microseconds + filling +
+  return costs.launch_microseconds + choice.warps() * costs.warp_microseconds + filling + late +
          bottleneck({computing, waiting, from_memory, from_l2});
 }
 

@@ -64,6 +64,11 @@ struct Kernel {
     return scaling == Scaling::partial_sums || scaling == Scaling::running_sums;
   }
 
+  /// Whether a slice waits only for its own warps, and not for the whole block.
+  constexpr bool has_slice_barriers() const {
+    return widens_tokens() && (tokens >= 64 || channels == kWarpChannels);
+  }
+
   /// Widening a tall tile's stage outlasts a trip to memory, and a ring of one stage takes no
   /// upkeep. A grouped tile is seldom full.
   constexpr int most_in_flight() const {
