@@ -73,6 +73,28 @@ TYPED_TEST(Sm80Decoder, PassesOnANanFactor) {
   EXPECT_TRUE(std::isnan(TypeParam::decode(0, 0, 0, std::numeric_limits<float>::quiet_NaN())));
 }
 
+template <DType kType>
+void check_widening(std::uint8_t code, int place, std::uint8_t others) {
+  using Half = typename Pairs<kType>::Half;
+  const std::uint32_t word = (others * 0x0101'0101U) ^ ((code ^ others) * (1U << 8 * place));
+  Widener<Format::fp8, kType> widener;
+  const auto [first, second] = widener.widen(word);
+  widener.widen(0);  // A later word must not hide a NaN.
+  const float want = Fp8::decode(code);
+  ASSERT_EQ(widener.has_met_nan(), std::isnan(want)) << std::hex << word;
+  if (std::isnan(want)) return;
+  ASSERT_EQ(Half::decode((place < 2 ? first : second) >> place % 2 * 16), want) << std::hex << word;
+}
+
+TEST(Sm80Widener, IsExactForEveryCodeInEveryPlaceAndRemembersNans) {
+  for (int i = 0; i < 256 * 4; ++i) {
+    for (const std::uint8_t others : {0x00, 0x7E, 0xFE}) {
+      check_widening<DType::bf16>(static_cast<std::uint8_t>(i), i / 256, others);
+      check_widening<DType::fp16>(static_cast<std::uint8_t>(i), i / 256, others);
+    }
+  }
+}
+
 /// If it had to wait again, a kernel would hang.
 TEST(ScaleUnit, LetsThroughTheScaleThatItMovesTo) {
   for (int first = -149; first < 128; ++first) {

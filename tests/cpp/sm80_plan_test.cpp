@@ -187,6 +187,22 @@ TEST(Sm80Planner, LeavesAChannelsOnlyScaleToTheEpilogue) {
   }
 }
 
+TEST(Sm80Planner, PromotesOnlyWhereAScaleSpansAStage) {
+  const auto deepest = [](int block_cols) {
+    int depth = 0;
+    for (const Launch& launch :
+         launches_for(request_for(64, 4096, 4096, {1, block_cols}, kFp8ByBf16))) {
+      const Kernel& kernel = launch.choice.shape();
+      if (kernel.mainloop == Mainloop::promoting) depth = std::max(depth, kernel.depth());
+    }
+    return depth;
+  };
+  EXPECT_EQ(deepest(32), 0);
+  EXPECT_EQ(deepest(192), 64);
+  EXPECT_EQ(deepest(256), 128);
+  EXPECT_EQ(deepest(4096), 0);
+}
+
 TEST(Sm80Planner, KeepsRunningSumsWithinTheBoundOnTheError) {
   for (const Launch& launch : launches_for(request_for(256, 256, 1 << 16, {256, 1 << 16}))) {
     EXPECT_EQ(launch.choice.shape().scaling, Scaling::partial_sums) << describe(launch);

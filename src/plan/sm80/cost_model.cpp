@@ -29,9 +29,10 @@ Load load_of(const Request& request, const Kernel& kernel) {
 }
 
 /// The instructions that change the scales of one fragment's eight sums, in each stage. A product
-/// of two scales comes first, for each sum or for each of the two tokens.
+/// of two scales comes first, for each sum or for each of the two tokens, if those have scales.
 int scaling_instructions(const Kernel& kernel) {
   if (!kernel.scales_sums()) return 0;
+  if (!kernel.operands.has_quantized_tokens()) return 8;
   return kernel.scale_steps * (1 + 8 + (kernel.channels_per_scale == 1 ? 8 : 2));
 }
 
@@ -42,10 +43,10 @@ double round_cycles(const Choice& choice, double tokens, const Costs& costs) {
   // Only the kernels that are compiled for groups skip the fragments that have no tokens.
   const double fragments = kernel.work == Work::grouped ? tokens / kMmaTokens : kernel.fragments();
   // Ada does not widen, but a target does not say so. Its FP8 times are overestimates.
-  // A stage is four steps of two mma.sync, and two reads of a fragment. Widening doubles both.
+  // A panel is four steps of two mma.sync, and two reads of a fragment. Widening doubles both.
   const int widening = kernel.widens_tokens() ? 2 : 1;
-  const double mmas = fragments * 8 * widening;
-  const double reads = fragments * 2 * widening;
+  const double mmas = fragments * 8 * widening * kernel.panels;
+  const double reads = fragments * 2 * widening * kernel.panels;
   // A warp's 32 channels are one for each lane, and a turn's 8 tokens a quarter of one.
   const int turns = kernel.turns(choice.slice_warps);
   const int scaling =
@@ -100,7 +101,7 @@ double predict_microseconds(const Request& request, const Choice& choice, const 
   const double from_memory = load.weight_reads * experts * request.n * row_bytes / bandwidth;
 
   const double tile_bytes =
-      choice.channels() * row_bytes + load.tokens * grid.k_blocks * kTokenRowBytes;
+      choice.channels() * row_bytes + load.tokens * grid.k_blocks * kernel.row_bytes();
   const double from_l2 = blocks * tile_bytes / costs.l2_bytes_per_cycle / target.clock_mhz;
 
   // Nothing is multiplied until the first stage lands, and that shares the way with the others.

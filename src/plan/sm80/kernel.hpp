@@ -13,11 +13,11 @@ namespace octavo::plan::sm80 {
 inline constexpr int kMmaChannels = 16;
 inline constexpr int kMmaTokens = 8;  ///< Those of a *fragment*, which is one mma.sync's result.
 inline constexpr int kWarpChannels = 2 * kMmaChannels;
-inline constexpr int kTokenRowBytes = kBankBytes;  ///< What a stage holds of each token.
+inline constexpr int kTokenRowBytes = kBankBytes;  ///< What a panel holds of each token.
 inline constexpr int kAnyWidth = 0;
 
 /// Each has a file of its name in `cuda/sm80/mainloop`.
-enum class Mainloop : std::uint8_t { widening, interleaved, integer, weight_only };
+enum class Mainloop : std::uint8_t { widening, interleaved, integer, weight_only, promoting };
 
 /// What the float scales multiply. `weights` leaves a channel's only scale to the epilogue.
 enum class Scaling : std::uint8_t { partial_sums, running_sums, weights, epilogue };
@@ -42,7 +42,12 @@ struct Kernel {
   int scale_steps = 1;         ///< How often a stage's partial sums end.
   int channels_per_scale = 1;  ///< Neighbouring channels that must share a scale.
 
-  constexpr int depth() const { return kTokenRowBytes / operands.token_bytes(); }  ///< Along K.
+  /// A stage is so many *panels* deep, each of `kTokenRowBytes`. Only promoting takes more than
+  /// one.
+  int panels = 1;
+
+  constexpr int row_bytes() const { return panels * kTokenRowBytes; }
+  constexpr int depth() const { return row_bytes() / operands.token_bytes(); }  ///< Along K.
   constexpr int fragments() const { return tokens / kMmaTokens; }
   constexpr int resident_warps() const { return kSchedulers * warps_per_scheduler; }
   constexpr int registers() const {
@@ -66,12 +71,14 @@ struct Kernel {
 
   /// Whether a slice waits only for its own warps, and not for the whole block.
   constexpr bool has_slice_barriers() const {
+    if (mainloop == Mainloop::promoting) return true;
     return widens_tokens() && (tokens >= 64 || channels == kWarpChannels);
   }
 
   /// Widening a tall tile's stage outlasts a trip to memory, and a ring of one stage takes no
-  /// upkeep. A grouped tile is seldom full.
+  /// upkeep. A grouped tile is seldom full. Promoting one takes about as long as a trip.
   constexpr int most_in_flight() const {
+    if (mainloop == Mainloop::promoting) return 2;
     return widens_tokens() && work == Work::dense && tokens >= 64 ? 1 : 4;
   }
 
@@ -83,10 +90,11 @@ struct Kernel {
   }
 
   /// A stage has a part for each slice, with the tokens' codes and then their scales,
-  constexpr int token_code_bytes() const { return tokens * kTokenRowBytes; }
+  constexpr int token_code_bytes() const { return tokens * row_bytes(); }
   constexpr int token_bytes() const {
-    return token_code_bytes() +
-           (scales_sums() ? round_up(4 * scale_steps * tokens, kBankBytes) : 0);
+    return token_code_bytes() + (scales_sums() && operands.has_quantized_tokens()
+                                     ? round_up(4 * scale_steps * tokens, kBankBytes)
+                                     : 0);
   }
 
   /// and a part for each warp, with its weights' codes, any integer scales, and then so many float

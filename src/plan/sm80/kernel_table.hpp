@@ -101,12 +101,29 @@ constexpr std::array<Kernel, 4> general_tiles(const format::Operands& operands) 
   return {tile(16, 4), tile(32, 3), tile(64, 3), tile(128, 2)};
 }
 
+/// For scales that span a stage. With fewer tokens memory is the limit, and with more it is cheaper
+/// to scale the weights than the sums.
+constexpr std::array<Kernel, 4> promoting_tiles(const format::Operands& operands) {
+  const auto tile = [&](int channels, int warps, int panels) {
+    return Kernel{.operands = operands,
+                  .mainloop = Mainloop::promoting,
+                  .scaling = Scaling::partial_sums,
+                  .work = Work::dense,
+                  .tokens = 64,
+                  .channels = channels,
+                  .warps_per_scheduler = warps,
+                  .panels = panels};
+  };
+  return {tile(64, 3, 1), tile(192, 3, 1), tile(64, 2, 2), tile(128, 2, 2)};
+}
+
 inline constexpr auto kKernels = std::apply(
     [](auto... kernels) { return std::array{kernels...}; },
     std::tuple_cat(
         kFp8Tiles, kQServeTiles, general_tiles({Format::int8, DType::int8}),
         general_tiles({Format::fp8, DType::bf16}), general_tiles({Format::fp8, DType::fp16}),
-        general_tiles({Format::int8, DType::bf16}), general_tiles({Format::int8, DType::fp16})));
+        general_tiles({Format::int8, DType::bf16}), general_tiles({Format::int8, DType::fp16}),
+        promoting_tiles({Format::fp8, DType::bf16}), promoting_tiles({Format::fp8, DType::fp16})));
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
 

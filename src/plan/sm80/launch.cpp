@@ -22,6 +22,11 @@ bool allows_running_sums(const Request& request) {
 bool can_scale(const Kernel& kernel, const Request& request) {
   if (request.operands.has_exact_sums()) return true;
   if (kernel.scaling == Scaling::weights) return allows_running_sums(request);
+  if (kernel.mainloop == Mainloop::promoting) {
+    // These tiles have one height, so they cannot serve every batch alike.
+    return allows_running_sums(request) && !request.batch_invariant && !request.scales_once() &&
+           request.values_share_scale(kernel.depth());
+  }
   if (kernel.scaling != Scaling::partial_sums &&
       (request.batch_invariant || !allows_running_sums(request))) {
     return false;
@@ -167,6 +172,7 @@ void describe(const Choice& choice, int blocks, std::ostream& text) {
     text << kernel.channels_per_scale << 'x' << kernel.depth() / choice.stage_scales;
   }
   if (kernel.scaling == Scaling::running_sums) text << " rescaling";
+  if (kernel.mainloop == Mainloop::promoting) text << " promoting";
   text << " split=" << choice.split << " stages=" << choice.stages << " blocks=" << blocks
        << " shared=" << choice.shared_bytes();
 }

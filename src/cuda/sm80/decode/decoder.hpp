@@ -21,4 +21,15 @@ struct alignas(16) Run {
 template <Format kFormat, DType kType>
 class RunDecoder;
 
+/// A word's four codes, as two pairs.
+struct WidenedWord {
+  std::uint32_t first;
+  std::uint32_t second;
+};
+
+/// Only for a format that has promoting kernels. `widen(word)` is exact, but may give a NaN code
+/// any value. `has_met_nan()` says whether there was one in any word so far.
+template <Format kFormat, DType kType>
+class Widener;
+
 }  // namespace octavo::gpu::sm80

@@ -41,14 +41,15 @@ __device__ __forceinline__ void store_from_staging(const Params& params, const p
   using Four = Pack<typename Finisher::Sum, 4>;
   const Destination& output = params.output;
   const unsigned quads = T::slice_warps(params.layout) * kWarpChannels / 4;
-  const int quad = static_cast<int>(threadIdx.x % quads);
+  const unsigned thread = kept(threadIdx.x);  // Or its quotient is held through the mainloop.
+  const int quad = static_cast<int>(thread % quads);
   const int channel = tile.first_channel + 4 * quad;
   if (channel >= output.matrix.cols) return;
   const Finisher finish(params, tile, channel);
   const int pitch = plan::sm80::staging_pitch(T::slice_warps(params.layout)) / 4;
   const int step = static_cast<int>(blockDim.x / quads);
   with_float_type(output.matrix.dtype, [&]<class Out>(Out) {
-    int token = static_cast<int>(threadIdx.x / quads);
+    int token = static_cast<int>(thread / quads);
     Out* out = element<Out>(output.matrix, tile.first_token + token, channel);
 #pragma unroll 1
     for (; token < tile.tokens; token += step, out += step * output.matrix.row_stride) {

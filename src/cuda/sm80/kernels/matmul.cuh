@@ -7,6 +7,7 @@
 #include "cuda/sm80/epilogue/store.cuh"
 #include "cuda/sm80/mainloop/integer.cuh"
 #include "cuda/sm80/mainloop/interleaved.cuh"
+#include "cuda/sm80/mainloop/promoting.cuh"
 #include "cuda/sm80/mainloop/weight_only.cuh"
 #include "cuda/sm80/mainloop/widening.cuh"
 #include "cuda/sm80/pipeline/tile_scheduler.cuh"
@@ -15,10 +16,11 @@ namespace octavo::gpu::sm80 {
 
 /// The mainloop that goes round the ring. The interleaved one falls back on the widening one.
 template <class T>
-using RingMainloop =
-    std::conditional_t<T::kMainloop == Mainloop::integer, IntegerMainloop<T>,
-                       std::conditional_t<T::kMainloop == Mainloop::weight_only,
-                                          WeightOnlyMainloop<T>, WideningMainloop<T>>>;
+using RingMainloop = std::conditional_t<
+    T::kMainloop == Mainloop::integer, IntegerMainloop<T>,
+    std::conditional_t<T::kMainloop == Mainloop::weight_only, WeightOnlyMainloop<T>,
+                       std::conditional_t<T::kMainloop == Mainloop::promoting, PromotingMainloop<T>,
+                                          WideningMainloop<T>>>>;
 
 /// False, with nothing stored, if the tile's scales do not allow it.
 template <class T>

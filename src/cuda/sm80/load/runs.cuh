@@ -1,17 +1,19 @@
-// Weights that are to be decoded to 16 bits, from global memory through a stage to their thread.
+// Weights that are to be decoded to 16 bits, from global memory through a stage to their thread,
+// and the tokens that they meet.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "cuda/ptx/async_load.cuh"
+#include "cuda/quad.cuh"
 #include "cuda/sm80/decode/decoder.hpp"
 #include "cuda/sm80/load/rows.cuh"
 
 namespace octavo::gpu::sm80 {
 
 /// A thread takes one run from each of four neighbouring channels, and the four lanes that share
-/// those channels cover the stage's depth. Each thread reads only what it loaded itself, so the
+/// those channels cover a panel's depth. Each thread reads only what it loaded itself, so the
 /// stage needs no swizzle. Channels past the last keep stale codes, whose results are not stored.
 template <class T>
 class RunLoader {
@@ -26,35 +28,59 @@ class RunLoader {
   template <bool kWhole>
   __device__ void load(std::uint32_t part, int block, bool enabled = true) const {
     const int channels_left = enabled ? channels_left_ : 0;
-    const std::byte* source = source_ + block * kRowBytes;
+    const std::byte* source = source_ + block * T::kPanels * kRowBytes;
 #pragma unroll
     for (int i = 0; i < 4; ++i, source = ptx::step(source, codes_.row_stride)) {
       if (i >= channels_left) continue;
-      if constexpr (kWhole) {
-        ptx::load_chunk_and_line(place(part, i), source);  // A stage takes half of each line.
-      } else {
-        ptx::load_chunk(place(part, i), source,
-                        bytes_in_chunk(codes_, block * kRowBytes + first_byte()));
+#pragma unroll
+      for (int panel = 0; panel < T::kPanels; ++panel) {
+        const std::uint32_t to = place(part, i, panel);
+        const std::byte* from = source + panel * kRowBytes;
+        if constexpr (kWhole) {
+          ptx::load_chunk_and_line(to, from);  // A panel takes half of each line.
+        } else {
+          const int byte = (block * T::kPanels + panel) * kRowBytes + first_byte();
+          ptx::load_chunk(to, from, bytes_in_chunk(codes_, byte));
+        }
       }
     }
   }
 
   /// The run of the thread's channel `i`.
-  __device__ Run read(std::uint32_t part, int i) const { return shared_at<Run>(place(part, i)); }
+  __device__ Run read(std::uint32_t part, int i, int panel = 0) const {
+    return shared_at<Run>(place(part, i, panel));
+  }
 
  private:
-  static constexpr int kRowBytes = T::kWeightCodeBytes / kWarpChannels;
-  static_assert(T::kDepth == 4 * kRunValues && kRowBytes == 4 * sizeof(Run));
+  static constexpr int kRowBytes = T::kWeightCodeBytes / kWarpChannels / T::kPanels;
+  static_assert(T::kDepth == T::kPanels * 4 * kRunValues && kRowBytes == 4 * sizeof(Run));
 
   __device__ int first_byte() const { return static_cast<int>(offset_ % kRowBytes); }
-  __device__ std::uint32_t place(std::uint32_t part, int i) const {
-    return part + offset_ + i * kWarpSize * kChunkBytes;
+  __device__ std::uint32_t place(std::uint32_t part, int i, int panel) const {
+    return part + offset_ + (4 * panel + i) * kWarpSize * kChunkBytes;
   }
 
   const ConstMatrix& codes_;
   std::uint32_t offset_;
   const std::byte* source_;
   int channels_left_;
+};
+
+using TokenChunk = Pack<std::uint32_t, 4>;
+
+/// A run of tokens is two chunks. Two rows' lanes read together, so with the swizzle one row's take
+/// the even chunks' banks and the other's the odd.
+class TokenRunReader {
+ public:
+  __device__ explicit TokenRunReader(const ThreadCoords& thread)
+      : place_(place_of(thread.row(), 2 * (thread.lane % 4))) {}
+
+  __device__ TokenChunk read(std::uint32_t part, int fragment, int chunk) const {
+    return shared_at<TokenChunk>(moved(part + place_, fragment * kMmaTokens, chunk));
+  }
+
+ private:
+  std::uint32_t place_;
 };
 
 }  // namespace octavo::gpu::sm80

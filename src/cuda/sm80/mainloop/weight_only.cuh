@@ -7,12 +7,12 @@
 
 #include <cstdint>
 
-#include "cuda/ptx/math.cuh"
 #include "cuda/sm80/decode/scale_unit.hpp"
 #include "cuda/sm80/epilogue/finishers.cuh"
 #include "cuda/sm80/load/rows.cuh"
 #include "cuda/sm80/load/runs.cuh"
 #include "cuda/sm80/load/scales.cuh"
+#include "cuda/sm80/mainloop/half_mma.cuh"
 #include "cuda/sm80/pipeline/ring.cuh"
 
 namespace octavo::gpu::sm80 {
@@ -29,9 +29,7 @@ class WeightOnlyMainloop {
         tokens_(token_loader<T>(params, tile, thread)),
         weights_(params.inputs, tile, thread),
         scales_(params.inputs.scales, params.layout.stage_scales, tile, thread),
-        // A run of tokens is two chunks. Two rows' lanes read together, so with the swizzle one
-        // row's take the even chunks' banks and the other's the odd.
-        token_place_(place_of(thread.row(), 2 * (thread.lane % 4))) {
+        token_reader_(thread) {
     prefetch_scales(params.inputs, tile, thread);
   }
 
@@ -48,7 +46,7 @@ class WeightOnlyMainloop {
           if (ring.has_block()) take_round(ring, sums);
         });
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scale_channel(sums, i, units_[i].value());
+    for (int i = 0; i < 4; ++i) scale_channel<T>(sums, i, units_[i].value());
   }
 
  private:
@@ -120,20 +118,12 @@ class WeightOnlyMainloop {
       // The four lanes that share a channel add to the same sums, so they must agree on its unit.
       float largest = fmaxf(fabsf(scale), fabsf(__shfl_xor_sync(kAllLanes, scale, 1)));
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-      scale_channel(sums, i, units_[i].move_to(largest));
+      scale_channel<T>(sums, i, units_[i].move_to(largest));
       const bool waits = units_[i].must_wait(scale);
       factors.values[i] = waits ? 0 : units_[i].factor_for(scale);
       waiting |= waits ? 1U << i : 0;
     }
     return waiting;
-  }
-
-  __device__ static void scale_channel(Sums<T, float>& sums, int i, float factor) {
-#pragma unroll
-    for (auto& fragment : sums) {
-      fragment[i / 2][i % 2 * 2] *= factor;
-      fragment[i / 2][i % 2 * 2 + 1] *= factor;
-    }
   }
 
   /// The thread's channel `i` is its row `i % 2` in half `i / 2`.
@@ -155,25 +145,9 @@ class WeightOnlyMainloop {
 #pragma unroll
       for (int fragment = 0; fragment < T::kFragments; ++fragment) {
         if (fragment == kMostReadAhead) __syncwarp();  // Or ptxas reads so far that it spills.
-        const auto tokens = shared_at<Pack<std::uint32_t, 4>>(
-            moved(stage.tokens + token_place_, fragment * kMmaTokens, chunk));
-#pragma unroll
-        for (int i = 0; i < 2 * kHalves; ++i) {
-          const int step = i / kHalves;
-          mma(sums[fragment][i % kHalves], weights[step][i % kHalves],
-              {tokens.values[2 * step], tokens.values[2 * step + 1]});
-        }
+        add_chunk<T>(sums[fragment], weights, token_reader_.read(stage.tokens, fragment, chunk));
       }
       if (chunk == 0) meanwhile();
-    }
-  }
-
-  __device__ static void mma(float (&sums)[4], const std::uint32_t (&weights)[4],
-                             const std::uint32_t (&tokens)[2]) {
-    if constexpr (T::kTokenType == DType::bf16) {
-      ptx::mma_bf16(sums, weights, tokens);
-    } else {
-      ptx::mma_fp16(sums, weights, tokens);
     }
   }
 
@@ -181,7 +155,7 @@ class WeightOnlyMainloop {
   TokenLoader<T> tokens_;
   RunLoader<T> weights_;
   ScaleLoader scales_;
-  std::uint32_t token_place_;
+  TokenRunReader token_reader_;
   ScaleUnit units_[4];
 };
 
