@@ -103,7 +103,7 @@ constexpr std::array<Kernel, 4> general_tiles(const format::Operands& operands) 
 
 /// For scales that span a stage. With fewer tokens memory is the limit, and with more it is cheaper
 /// to scale the weights than the sums.
-constexpr std::array<Kernel, 4> promoting_tiles(const format::Operands& operands) {
+constexpr std::array<Kernel, 3> promoting_tiles(const format::Operands& operands) {
   const auto tile = [&](int channels, int warps, int panels) {
     return Kernel{.operands = operands,
                   .mainloop = Mainloop::promoting,
@@ -114,7 +114,7 @@ constexpr std::array<Kernel, 4> promoting_tiles(const format::Operands& operands
                   .warps_per_scheduler = warps,
                   .panels = panels};
   };
-  return {tile(64, 3, 1), tile(192, 3, 1), tile(64, 2, 2), tile(128, 2, 2)};
+  return {tile(64, 3, 1), tile(64, 2, 2), tile(128, 2, 2)};
 }
 
 inline constexpr auto kKernels = std::apply(
