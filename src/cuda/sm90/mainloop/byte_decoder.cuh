@@ -1,5 +1,5 @@
 // Decodes 8-bit codes in plain rows to the tokens' 16-bit type, times their scales if those change
-// along K. The tensor cores share the registers' ports with this work, so every instruction shows.
+// along K. Little of this work hides behind the tensor cores', so every instruction shows.
 #pragma once
 
 #include <cstdint>
