@@ -43,10 +43,10 @@ double round_cycles(const Choice& choice, double tokens, const Costs& costs) {
   // Only the kernels that are compiled for groups skip the fragments that have no tokens.
   const double fragments = kernel.work == Work::grouped ? tokens / kMmaTokens : kernel.fragments();
   // Ada does not widen, but a target does not say so. Its FP8 times are overestimates.
-  // A panel is four steps of two mma.sync, and two reads of a fragment. Widening doubles both.
+  // A segment is four steps of two mma.sync, and two reads of a fragment. Widening doubles both.
   const int widening = kernel.widens_tokens() ? 2 : 1;
-  const double mmas = fragments * 8 * widening * kernel.panels;
-  const double reads = fragments * 2 * widening * kernel.panels;
+  const double mmas = fragments * 8 * widening * kernel.segments;
+  const double reads = fragments * 2 * widening * kernel.segments;
   // A warp's 32 channels are one for each lane, and a turn's 8 tokens a quarter of one.
   const int turns = kernel.turns(choice.slice_warps);
   const int scaling =

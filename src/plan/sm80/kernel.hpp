@@ -13,7 +13,7 @@ namespace octavo::plan::sm80 {
 inline constexpr int kMmaChannels = 16;
 inline constexpr int kMmaTokens = 8;  ///< Those of a *fragment*, which is one mma.sync's result.
 inline constexpr int kWarpChannels = 2 * kMmaChannels;
-inline constexpr int kTokenRowBytes = kBankBytes;  ///< What a panel holds of each token.
+inline constexpr int kTokenRowBytes = kBankBytes;  ///< What a segment holds of each token.
 inline constexpr int kAnyWidth = 0;
 
 /// Each has a file of its name in `cuda/sm80/mainloop`.
@@ -42,11 +42,11 @@ struct Kernel {
   int scale_steps = 1;         ///< How often a stage's partial sums end.
   int channels_per_scale = 1;  ///< Neighbouring channels that must share a scale.
 
-  /// A stage is so many *panels* deep, each of `kTokenRowBytes`. Only promoting takes more than
+  /// A stage is so many *segments* deep, each of `kTokenRowBytes`. Only promoting takes more than
   /// one.
-  int panels = 1;
+  int segments = 1;
 
-  constexpr int row_bytes() const { return panels * kTokenRowBytes; }
+  constexpr int row_bytes() const { return segments * kTokenRowBytes; }
   constexpr int depth() const { return row_bytes() / operands.token_bytes(); }  ///< Along K.
   constexpr int fragments() const { return tokens / kMmaTokens; }
   constexpr int resident_warps() const { return kSchedulers * warps_per_scheduler; }

@@ -104,7 +104,7 @@ constexpr std::array<Kernel, 4> general_tiles(const format::Operands& operands) 
 /// For scales that span a stage. With fewer tokens memory is the limit, and with more it is cheaper
 /// to scale the weights than the sums.
 constexpr std::array<Kernel, 3> promoting_tiles(const format::Operands& operands) {
-  const auto tile = [&](int channels, int warps, int panels) {
+  const auto tile = [&](int channels, int warps, int segments) {
     return Kernel{.operands = operands,
                   .mainloop = Mainloop::promoting,
                   .scaling = Scaling::partial_sums,
@@ -112,7 +112,7 @@ constexpr std::array<Kernel, 3> promoting_tiles(const format::Operands& operands
                   .tokens = 64,
                   .channels = channels,
                   .warps_per_scheduler = warps,
-                  .panels = panels};
+                  .segments = segments};
   };
   return {tile(64, 3, 1), tile(64, 2, 2), tile(128, 2, 2)};
 }

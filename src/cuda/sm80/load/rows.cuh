@@ -17,9 +17,9 @@ __device__ __forceinline__ int bytes_in_chunk(const ConstMatrix& rows, int first
 
 /// Copies `count` rows. Those after them keep stale codes, which reach only results that are never
 /// stored. A *turn* fills eight rows of the stage, from rows that are `kApart` apart. Several warps
-/// can share the work: each starts at its own turn, and takes every `kWarps`th. A block's panels
-/// lie `kPanelBytes` apart in the stage.
-template <int kMostTurns, int kWarps = 1, int kApart = 1, int kPanels = 1, int kPanelBytes = 0>
+/// can share the work: each starts at its own turn, and takes every `kWarps`th. A block's segments
+/// lie `kSegmentBytes` apart in the stage.
+template <int kMostTurns, int kWarps = 1, int kApart = 1, int kSegments = 1, int kSegmentBytes = 0>
 class RowLoader {
   static_assert(kWarps == 1 || kApart == 1);
 
@@ -37,7 +37,7 @@ class RowLoader {
   template <bool kWhole>
   __device__ void load(std::uint32_t part, int block, bool enabled = true) const {
     const int rows_left = enabled ? rows_left_ : 0;
-    const int first_byte = block * kPanels * kTokenRowBytes;
+    const int first_byte = block * kSegments * kTokenRowBytes;
     const std::byte* first = source_ + first_byte;
     const std::byte* sources[] = {first, first + 4 * kApart * codes_.row_stride};
     constexpr int kUnrolled = kWhole ? kMostTurns : 1;
@@ -50,12 +50,12 @@ class RowLoader {
             moved(part + place_, row, 0) + turn * 8 * kWarps * kTokenRowBytes;
         if (turn * kStep + kApart * row < rows_left) {
 #pragma unroll
-          for (int panel = 0; panel < kPanels; ++panel) {
-            const int along = panel * kTokenRowBytes;
+          for (int segment = 0; segment < kSegments; ++segment) {
+            const int along = segment * kTokenRowBytes;
             if constexpr (kWhole) {
-              ptx::load_chunk(place + panel * kPanelBytes, source + along);
+              ptx::load_chunk(place + segment * kSegmentBytes, source + along);
             } else {
-              ptx::load_chunk(place + panel * kPanelBytes, source + along,
+              ptx::load_chunk(place + segment * kSegmentBytes, source + along,
                               bytes_in_chunk(codes_, first_byte + along + k_));
             }
           }
@@ -78,7 +78,7 @@ class RowLoader {
 /// A slice's warps share the loading of its tokens. Where their number is not compiled in, each
 /// takes neighbouring turns, so that its places in the stage are still constants apart.
 template <class T>
-using TokenLoader = RowLoader<T::kTurns, T::kHasFixedWidth ? T::kSliceWarps : 1, 1, T::kPanels,
+using TokenLoader = RowLoader<T::kTurns, T::kHasFixedWidth ? T::kSliceWarps : 1, 1, T::kSegments,
                               T::kTokens * kTokenRowBytes>;
 
 template <class T>

@@ -13,7 +13,7 @@
 namespace octavo::gpu::sm80 {
 
 /// A thread takes one run from each of four neighbouring channels, and the four lanes that share
-/// those channels cover a panel's depth. Each thread reads only what it loaded itself, so the
+/// those channels cover a segment's depth. Each thread reads only what it loaded itself, so the
 /// stage needs no swizzle. Channels past the last keep stale codes, whose results are not stored.
 template <class T>
 class RunLoader {
@@ -28,18 +28,18 @@ class RunLoader {
   template <bool kWhole>
   __device__ void load(std::uint32_t part, int block, bool enabled = true) const {
     const int channels_left = enabled ? channels_left_ : 0;
-    const std::byte* source = source_ + block * T::kPanels * kRowBytes;
+    const std::byte* source = source_ + block * T::kSegments * kRowBytes;
 #pragma unroll
     for (int i = 0; i < 4; ++i, source = ptx::step(source, codes_.row_stride)) {
       if (i >= channels_left) continue;
 #pragma unroll
-      for (int panel = 0; panel < T::kPanels; ++panel) {
-        const std::uint32_t to = place(part, i, panel);
-        const std::byte* from = source + panel * kRowBytes;
+      for (int segment = 0; segment < T::kSegments; ++segment) {
+        const std::uint32_t to = place(part, i, segment);
+        const std::byte* from = source + segment * kRowBytes;
         if constexpr (kWhole) {
-          ptx::load_chunk_and_line(to, from);  // A panel takes half of each line.
+          ptx::load_chunk_and_line(to, from);  // A segment takes half of each line.
         } else {
-          const int byte = (block * T::kPanels + panel) * kRowBytes + first_byte();
+          const int byte = (block * T::kSegments + segment) * kRowBytes + first_byte();
           ptx::load_chunk(to, from, bytes_in_chunk(codes_, byte));
         }
       }
@@ -47,17 +47,17 @@ class RunLoader {
   }
 
   /// The run of the thread's channel `i`.
-  __device__ Run read(std::uint32_t part, int i, int panel = 0) const {
-    return shared_at<Run>(place(part, i, panel));
+  __device__ Run read(std::uint32_t part, int i, int segment = 0) const {
+    return shared_at<Run>(place(part, i, segment));
   }
 
  private:
-  static constexpr int kRowBytes = T::kWeightCodeBytes / kWarpChannels / T::kPanels;
-  static_assert(T::kDepth == T::kPanels * 4 * kRunValues && kRowBytes == 4 * sizeof(Run));
+  static constexpr int kRowBytes = T::kWeightCodeBytes / kWarpChannels / T::kSegments;
+  static_assert(T::kDepth == T::kSegments * 4 * kRunValues && kRowBytes == 4 * sizeof(Run));
 
   __device__ int first_byte() const { return static_cast<int>(offset_ % kRowBytes); }
-  __device__ std::uint32_t place(std::uint32_t part, int i, int panel) const {
-    return part + offset_ + (4 * panel + i) * kWarpSize * kChunkBytes;
+  __device__ std::uint32_t place(std::uint32_t part, int i, int segment) const {
+    return part + offset_ + (4 * segment + i) * kWarpSize * kChunkBytes;
   }
 
   const ConstMatrix& codes_;

@@ -58,17 +58,17 @@ class PromotingMainloop {
     const Quad scales = scales_.read(stage.weights + T::kWeightCodeBytes);
     Sums<T, float> partial = {};
 #pragma unroll
-    for (int panel = 0; panel < T::kPanels; ++panel) {
+    for (int segment = 0; segment < T::kSegments; ++segment) {
       std::uint32_t weights[kMmaSteps][kHalves][4];
-      widen(weights, stage, panel);
+      widen(weights, stage, segment);
 #pragma unroll
       for (int fragment = 0; fragment < T::kFragments; ++fragment) {
 #pragma unroll
         for (int chunk = 0; chunk < 2; ++chunk) {
           add_chunk<T>(partial[fragment], weights + 2 * chunk,
-                       token_reader_.read(stage.tokens, panel * T::kFragments + fragment, chunk));
+                       token_reader_.read(stage.tokens, segment * T::kFragments + fragment, chunk));
         }
-        if (panel < T::kPanels - 1) continue;
+        if (segment < T::kSegments - 1) continue;
 #pragma unroll
         for (int i = 0; i < kHalves * 4; ++i) {
           float& sum = sums[fragment][i / 4][i % 4];
@@ -80,10 +80,10 @@ class PromotingMainloop {
 
   /// The thread's channel `i` is its row `i % 2` in half `i / 2`.
   __device__ void widen(std::uint32_t (&weights)[kMmaSteps][kHalves][4], const Stage& stage,
-                        int panel) {
+                        int segment) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Run run = weights_.read(stage.weights, i, panel);
+      const Run run = weights_.read(stage.weights, i, segment);
 #pragma unroll
       for (int step = 0; step < kMmaSteps; ++step) {
         const WidenedWord pairs = wideners_[i].widen(run.words[step]);

@@ -53,7 +53,7 @@ class Ring {
   __device__ void run(int row_bytes, auto load, auto round) {
 #pragma unroll 1
     for (int stage = 0; stage < in_flight(); ++stage) {
-      if (block_to_load_ == row_bytes / (T::kPanels * kTokenRowBytes)) {
+      if (block_to_load_ == row_bytes / (T::kSegments * kTokenRowBytes)) {
         load(std::false_type{});
       } else if (has_block_to_load()) {
         load(std::true_type{});

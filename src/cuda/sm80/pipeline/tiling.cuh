@@ -20,7 +20,7 @@ using plan::sm80::Work;
 
 inline constexpr int kHalves = kWarpChannels / kMmaChannels;
 inline constexpr int kMmaBytes = 32;  ///< What one mma.sync takes of each token.
-inline constexpr int kMmaSteps = kTokenRowBytes / kMmaBytes;  ///< Along K, in a panel.
+inline constexpr int kMmaSteps = kTokenRowBytes / kMmaBytes;  ///< Along K, in a segment.
 
 template <int kIndex>
 struct Tiling {
@@ -33,7 +33,7 @@ struct Tiling {
   static constexpr int kTokens = kKernel.tokens;
   static constexpr int kFragments = kKernel.fragments();
   static constexpr int kDepth = kKernel.depth();
-  static constexpr int kPanels = kKernel.panels;
+  static constexpr int kSegments = kKernel.segments;
   static constexpr int kRegisters = kKernel.registers();
   static constexpr int kResidentWarps = kKernel.resident_warps();
   static constexpr int kAbreast = kKernel.abreast;
