@@ -30,7 +30,11 @@ struct Description {
   constexpr bool is_packed() const { return pack_rows > 1; }
 };
 
-/// Two neighbouring codes' values.
+/// Two neighbouring 8-bit codes, with the first in the low byte. The high half means nothing. In a
+/// 16-bit type, a GPU would spend an instruction on clearing it.
+using CodePair = std::uint32_t;
+
+/// Their values.
 struct ValuePair {
   float first;
   float second;

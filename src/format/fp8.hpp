@@ -24,24 +24,23 @@ struct Fp8Codes {
                                             .slots_to_halves = 20,
                                             .slots_to_scale = 12};
 
-  /// The first code is in the low byte.
-  OCTAVO_HOST_DEVICE static ValuePair decode(std::uint16_t codes) {
+  OCTAVO_HOST_DEVICE static ValuePair decode(CodePair codes) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     const float2 values = __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3));
     return {values.x, values.y};
 #else
-    return {Fp8::decode(codes & 0xFF), Fp8::decode(codes >> 8)};
+    return {Fp8::decode(codes & 0xFF), Fp8::decode(codes >> 8 & 0xFF)};
 #endif
   }
 
-  OCTAVO_HOST_DEVICE static ValuePair decode(std::uint16_t codes, float scale) {
+  OCTAVO_HOST_DEVICE static ValuePair decode(CodePair codes, float scale) {
     const auto [first, second] = decode(codes);
     return {first * scale, second * scale};
   }
 
   /// Both values in a 16-bit type, which holds them exactly.
   template <DType kType>
-  OCTAVO_HOST_DEVICE static std::uint32_t widen(std::uint16_t codes) {
+  OCTAVO_HOST_DEVICE static std::uint32_t widen(CodePair codes) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     if constexpr (kType == DType::fp16) {
       const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);

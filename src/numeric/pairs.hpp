@@ -59,6 +59,17 @@ struct Pairs {
   }
 };
 
+/// `(word & mask) | bits` in one instruction, where the compiler would take one for each constant.
+OCTAVO_HOST_DEVICE std::uint32_t masked_or(std::uint32_t word, std::uint32_t mask,
+                                           std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+#else
+  return (word & mask) | bits;
+#endif
+}
+
 /// PTX's `prmt`. Each digit of `selector` picks a byte of `high:low`, or with 8 added, its sign.
 OCTAVO_HOST_DEVICE std::uint32_t permute(std::uint32_t low, std::uint32_t high, int selector) {
   std::uint32_t result = 0;

@@ -35,11 +35,12 @@ bool is_same(float got, float want) {
 template <Format kFormat>
 void check_byte_codes(float (*definition)(int)) {
   for (int pair = 0; pair < 1 << 16; ++pair) {
-    const auto [first, second] = Codes<kFormat>::decode(static_cast<std::uint16_t>(pair));
+    const CodePair codes = pair + 0x9E37'0000U * pair;  // With noise in the high half.
+    const auto [first, second] = Codes<kFormat>::decode(codes);
     ASSERT_PRED2(is_same, first, definition(pair % 256)) << "codes " << pair;
     ASSERT_PRED2(is_same, second, definition(pair / 256)) << "codes " << pair;
-    const std::uint32_t bf16 = Codes<kFormat>::template widen<DType::bf16>(pair);
-    const std::uint32_t fp16 = Codes<kFormat>::template widen<DType::fp16>(pair);
+    const std::uint32_t bf16 = Codes<kFormat>::template widen<DType::bf16>(codes);
+    const std::uint32_t fp16 = Codes<kFormat>::template widen<DType::fp16>(codes);
     ASSERT_TRUE(is_same(Bf16::decode(bf16), first) && is_same(Bf16::decode(bf16 >> 16), second) &&
                 is_same(Fp16::decode(fp16), first) && is_same(Fp16::decode(fp16 >> 16), second))
         << "codes " << pair;

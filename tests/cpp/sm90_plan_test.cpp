@@ -166,7 +166,7 @@ TEST(Sm90Planner, OffersOnlyLaunchesThatFitAndObeyTheOptions) {
       check_layout(launch);
       EXPECT_GT(request.target.clusters.at(launch.cluster() - 1), 0);
       EXPECT_TRUE(!request.capped || launch.blocks <= request.sms);
-      EXPECT_TRUE(request.may_split() || launch.split == 1);
+      EXPECT_TRUE(request.may_split() || launch.split * launch.shape().slices == 1);
       EXPECT_EQ(launch.shape().k_per_scale, launches.front().shape().k_per_scale);
       EXPECT_TRUE(std::isnormal(launch.microseconds));
     }

@@ -31,6 +31,10 @@ def tile(description):
     return tuple(map(int, re.search(r"tile=(\d+)x(\d+)", description).groups()))
 
 
+def is_sliced(description):
+    return "sliced" in description
+
+
 def quantizes(description):
     return "quantizing" in description
 

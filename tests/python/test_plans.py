@@ -14,6 +14,7 @@ from plans import (
     assert_plans_are_right,
     blocks,
     extremes,
+    is_sliced,
     splits,
     tile,
 )
@@ -29,7 +30,8 @@ def test_the_awkward_shapes_reach_every_kernel(row):
     def kernel(plan):
         """An sm80 kernel may take tiles of any width."""
         backend, (tokens, channels) = plan.description.split()[0], tile(plan.description)
-        return backend, tokens, backend == "sm90" and channels, splits(plan.description) > 1
+        sm90_shape = backend == "sm90" and (channels, is_sliced(plan.description))
+        return backend, tokens, sm90_shape, splits(plan.description) > 1
 
     reached, most_tiles_a_block = set(), 0
     for m, n, k, max_sms in AWKWARD_SHAPES:

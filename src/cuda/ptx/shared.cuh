@@ -14,6 +14,13 @@ __device__ __forceinline__ T* shared_pointer(std::uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+/// Loads 16 bits into a whole register. From plain C++, they would be widened again at each use.
+__device__ __forceinline__ std::uint32_t load_halfword(std::uint32_t address) {
+  std::uint32_t word;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 /// Lane `l` names row `l % 8` of matrix `l / 8`, which is 16 bytes. It receives, from each matrix,
 /// word `l % 4` of row `l / 4`.
 __device__ __forceinline__ void load_matrices(std::uint32_t (&words)[4], std::uint32_t row) {

@@ -103,8 +103,9 @@ __device__ __forceinline__ void grow_registers() {
 #define OCTAVO_NAMES_160 \
   OCTAVO_NAMES_128       \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define OCTAVO_NAMES_176 OCTAVO_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define OCTAVO_NAMES_192 OCTAVO_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define OCTAVO_NAMES_192 \
+  OCTAVO_NAMES_160       \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define OCTAVO_NAMES_256                                                                       \
   OCTAVO_NAMES_192                                                                             \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "   \
@@ -123,8 +124,8 @@ __device__ __forceinline__ void grow_registers() {
   OCTAVO_SUMS_96(c), OCTAVO_FOUR(c, 48), OCTAVO_FOUR(c, 52), OCTAVO_FOUR(c, 56), OCTAVO_FOUR(c, 60)
 #define OCTAVO_SUMS_160(c) \
   OCTAVO_SUMS_128(c), OCTAVO_FOUR(c, 64), OCTAVO_FOUR(c, 68), OCTAVO_FOUR(c, 72), OCTAVO_FOUR(c, 76)
-#define OCTAVO_SUMS_176(c) OCTAVO_SUMS_160(c), OCTAVO_FOUR(c, 80), OCTAVO_FOUR(c, 84)
-#define OCTAVO_SUMS_192(c) OCTAVO_SUMS_176(c), OCTAVO_FOUR(c, 88), OCTAVO_FOUR(c, 92)
+#define OCTAVO_SUMS_192(c) \
+  OCTAVO_SUMS_160(c), OCTAVO_FOUR(c, 80), OCTAVO_FOUR(c, 84), OCTAVO_FOUR(c, 88), OCTAVO_FOUR(c, 92)
 #define OCTAVO_SUMS_256(c)                                                                \
   OCTAVO_SUMS_192(c), OCTAVO_FOUR(c, 96), OCTAVO_FOUR(c, 100), OCTAVO_FOUR(c, 104),       \
       OCTAVO_FOUR(c, 108), OCTAVO_FOUR(c, 112), OCTAVO_FOUR(c, 116), OCTAVO_FOUR(c, 120), \

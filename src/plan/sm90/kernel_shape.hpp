@@ -35,6 +35,8 @@ struct KernelShape {
   int channels_per_scale = 1;  ///< Neighbouring channels that must share a scale.
   int k_per_scale = depth;     ///< A *step*: values of K that must share one.
   bool quantizes = false;      ///< It takes one unquantised token, and quantises it itself.
+  /// Warpgroups that share one MMA tile, and each take a *slice* of every stage's depth.
+  int slices = 1;
 
   constexpr bool splits() const { return family == Family::split_k; }
   constexpr bool decodes() const { return operands.decodes(); }
@@ -53,10 +55,11 @@ struct KernelShape {
   /// Arithmetic limits such a tile, and not its loads.
   constexpr bool is_large() const { return tokens * channels > 128 * 128; }
 
-  /// Warpgroups that multiply: one for each MMA tile, but four would have too few registers each.
-  constexpr int consumers() const { return rows() > 3 * kMmaRows ? 2 : rows() / kMmaRows; }
-  constexpr int consumer_warps() const { return consumers() * kWarpsPerGroup; }
-  constexpr int mma_tiles() const { return rows() / kMmaRows / consumers(); }  ///< For each.
+  /// For each warpgroup: one, unless that makes four warpgroups, which have too few registers.
+  constexpr int mma_tiles() const { return rows() > 3 * kMmaRows ? 2 : 1; }
+  constexpr int slice_warps() const { return rows() / kWarpRows / mma_tiles(); }
+  constexpr int consumer_warps() const { return slices * slice_warps(); }
+  constexpr int consumers() const { return consumer_warps() / kWarpsPerGroup; }  ///< Warpgroups.
 
   /// What a consumer can have once the loaders have given theirs away. The block holds only what
   /// it was launched with, in steps of 8 a warpgroup; asking for more would hang.

@@ -44,6 +44,13 @@ constexpr KernelShape decoded(format::Operands operands, Family family, int toke
   return shape;
 }
 
+/// For an SM with one small tile. A lone warpgroup cannot decode as fast as memory delivers, since
+/// nothing fills the gaps in its work.
+constexpr KernelShape sliced(KernelShape shape) {
+  shape.slices = 2;
+  return shape;
+}
+
 /// A kernel of its own would take about 2 microseconds to quantise one token.
 constexpr KernelShape quantizing(KernelShape shape) {
   shape.quantizes = true;
@@ -51,7 +58,7 @@ constexpr KernelShape quantizing(KernelShape shape) {
 }
 
 // Shared memory's bandwidth limits tiles under 128 x 128. Larger ones that split K need less of it,
-// but must then be summed.
+// but must then be summed. Widths between these fill more SMs, but lose that in narrower stores.
 inline constexpr std::array kFp8 = {
     coarse(persistent, 256, 128),
     coarse(persistent, 192, 128),
@@ -59,7 +66,6 @@ inline constexpr std::array kFp8 = {
     coarse(persistent, 128, 160),
     coarse(persistent, 128, 128),
     coarse(persistent, 64, 128),
-    coarse(persistent, 64, 96),
     coarse(persistent, 64, 64),
     coarse(split_k, 8, 64),
     quantizing(coarse(split_k, 8, 64)),
@@ -71,6 +77,9 @@ inline constexpr std::array kFp8 = {
     coarse(split_k, 128, 64),
     coarse(split_k, 128, 96),
     coarse(split_k, 128, 128),
+    coarse(split_k, 128, 160),
+    coarse(split_k, 128, 192),
+    coarse(split_k, 192, 128),
     fine(persistent, 128, 128, 128),
     fine(persistent, 128, 128, 64),
     fine(persistent, 128, 128, 32),
@@ -113,10 +122,17 @@ constexpr auto decoded_to_bytes(format::Operands operands) {
 
 constexpr auto decoded_to_halves(format::Operands operands) {
   return std::array{
-      decoded(operands, persistent, 256),     decoded(operands, persistent, 192),
-      decoded(operands, persistent, 256, 64), decoded(operands, split_k, 16, 64),
-      decoded(operands, split_k, 32, 64),     decoded(operands, split_k, 64, 64),
-      decoded(operands, split_k, 96),         decoded(operands, split_k, 128),
+      decoded(operands, persistent, 256),
+      decoded(operands, persistent, 192),
+      decoded(operands, persistent, 256, 64),
+      decoded(operands, split_k, 16, 64),
+      decoded(operands, split_k, 32, 64),
+      decoded(operands, split_k, 64, 64),
+      decoded(operands, split_k, 96),
+      decoded(operands, split_k, 128),
+      sliced(decoded(operands, split_k, 16, 64)),
+      sliced(decoded(operands, split_k, 32, 64)),
+      sliced(decoded(operands, split_k, 64, 64)),
   };
 }
 

@@ -27,6 +27,7 @@ bool is_needlessly_fine(const KernelShape& shape, const Request& request) {
 bool suits(const KernelShape& shape, const Request& request) {
   if (shape.operands != request.operands) return false;
   if ((shape.family == Family::grouped) != request.is_grouped()) return false;
+  if (shape.slices > 1 && !request.may_split()) return false;
   if (shape.promotes() && is_needlessly_fine(shape, request)) return false;
   return request.scales_once() || (request.channels_share_scale(shape.channels_per_scale) &&
                                    request.values_share_scale(shape.k_per_scale));
@@ -207,6 +208,7 @@ std::string describe(const Launch& launch) {
   if (shape.promotes() && !launch.repeats_slot) {
     text << " scales=" << shape.channels_per_scale << 'x' << shape.k_per_scale;
   }
+  if (shape.slices > 1) text << " sliced";
   text << (shape.family == Family::grouped ? " max_splits=" : " splits=") << launch.split
        << " multicast=" << kMulticastNames.at(static_cast<int>(launch.multicast))
        << " stages=" << launch.stages << " blocks=" << launch.blocks

@@ -93,10 +93,16 @@ constexpr int subtile_count(const KernelShape& shape) {
   return shape.mma_tiles() * shape.cols() / subtile_cols(shape);
 }
 
+constexpr int subtile_sum_bytes(const KernelShape& shape) {
+  return subtile_cols(shape) / kFragmentCols * kFragmentBytes;
+}
+
 constexpr int buffer_bytes(const KernelShape& shape) {
   if (!shape.swapped) return kWarpRows * subtile_cols(shape) * 2;
-  return shape.splits() ? std::min(subtile_count(shape), 4) * kFragmentBytes
-                        : kWarpRows * kBoxTokens * 2;
+  if (!shape.splits()) return kWarpRows * kBoxTokens * 2;
+  // A slice's buffer first takes the other's sums for the subtiles that it finishes.
+  if (shape.slices > 1) return ceil_div(subtile_count(shape), 2) * subtile_sum_bytes(shape);
+  return std::min(subtile_count(shape), 4) * kFragmentBytes;
 }
 
 /// The most buffers that a warp has use for. A fourth box would cost its kernel a stage.
@@ -107,8 +113,8 @@ constexpr int useful_buffers(const KernelShape& shape) {
 
 /// Each subtile's sums go to one block of the cluster, which has a place for every other's.
 constexpr int inbox_bytes(const KernelShape& shape, int split) {
-  const int owned = ceil_div(shape.consumer_warps() * subtile_count(shape), split);
-  return owned * (split - 1) * subtile_cols(shape) / kFragmentCols * kFragmentBytes;
+  const int owned = ceil_div(shape.slice_warps() * subtile_count(shape), split);
+  return owned * (split - 1) * subtile_sum_bytes(shape);
 }
 
 /// The stages come first: they and the staging after them need 1024-byte alignment to swizzle.

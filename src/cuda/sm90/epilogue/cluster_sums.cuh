@@ -21,16 +21,16 @@ class ClusterSums {
   /// One thread calls this, before `ptx::publish_barriers`.
   __device__ void init_barrier() const {
     if (others() == 0) return;
-    const int owned = split_.quotient(T::kConsumerWarps * T::kSubtiles - rank_ + others());
+    const int owned = split_.quotient(T::kSliceWarps * T::kSubtiles - rank_ + others());
     ptx::init(arrived_, 1);
     ptx::arrive_expecting(arrived_, owned * others() * kFragments * kFragmentBytes);
   }
 
-  /// Returns the subtiles for which this warp then holds totals.
+  /// Returns those of the `held` subtiles for which this warp then has the cluster's totals.
   template <class Sum>
-  __device__ Subtiles add_up(Sum (&sums)[T::kCols / 2]) const {
-    if (others() == 0) return {};
-    const Subtiles owned = send(sums);
+  __device__ Subtiles add_up(Sum (&sums)[T::kCols / 2], Subtiles held) const {
+    if (others() == 0) return held;
+    const Subtiles owned = send(sums, held);
     if (owned.bits == 0) return owned;
     // This wait also keeps the block alive for as long as its peers write to it.
     ptx::wait(arrived_, 0, cuda::ptx::scope_cluster);
@@ -45,14 +45,17 @@ class ClusterSums {
   static constexpr int kFragments = T::kFragments / T::kSubtiles;  // In a subtile.
 
   __device__ int others() const { return split_.value() - 1; }
-  __device__ int number_of(int subtile) const { return thread_.warp * T::kSubtiles + subtile; }
+  __device__ int number_of(int subtile) const {
+    return (thread_.warp - thread_.slice<T>() * T::kSliceWarps) * T::kSubtiles + subtile;
+  }
 
   /// Returns the subtiles that stay here.
   template <class Sum>
-  __device__ Subtiles send(const Sum* sums) const {
+  __device__ Subtiles send(const Sum* sums, Subtiles held) const {
     Subtiles owned{0};
 #pragma unroll
     for (int subtile = 0; subtile < T::kSubtiles; ++subtile) {
+      if (!held.has(subtile)) continue;
       const int owner = split_.remainder(number_of(subtile));
       if (owner == rank_) {
         owned.bits |= 1U << subtile;

@@ -20,7 +20,7 @@ struct QServeProduct {
       NarrowProduct<T>(thread).multiply(pipeline, tile.blocks(), sums[0]);
     } else {
       PackDecoder<T> decoder(thread);
-      multiply_decoded(pipeline, tile.blocks(), decoder, sums);
+      multiply_decoded(pipeline, tile.blocks(), thread, decoder, sums);
     }
   }
 };

@@ -17,6 +17,7 @@
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/epilogue/cluster_sums.cuh"
 #include "cuda/sm90/epilogue/factors.cuh"
+#include "cuda/sm90/epilogue/slice_sums.cuh"
 #include "cuda/sm90/epilogue/store_warp.cuh"
 #include "cuda/sm90/epilogue/swapped_boxes.cuh"
 #include "cuda/sm90/epilogue/unswapped.cuh"
@@ -127,7 +128,8 @@ class DenseKernel {
       Product::multiply(params_, pipeline, tile, thread_, sums);
       Subtiles owned;
       if constexpr (T::kSplits) {
-        owned = ClusterSums<T>(params_, thread_).add_up(sums[0]);
+        if constexpr (T::kSlices > 1) owned = add_up_slices<T>(params_.ring, thread_, sums[0]);
+        owned = ClusterSums<T>(params_, thread_).add_up(sums[0], owned);
         // Unswapped staging overwrites the ring.
         if constexpr (!T::kSwapped) ptx::wait_for_group<T::kConsumerThreads, 1>(0);
         if (owned.bits == 0) return;

@@ -20,10 +20,13 @@ class ByteDecoder {
     const int row = thread.warp_row<T>() + thread.row();
     // TMA XORs the index of each 128 bytes into that of the chunk.
     const int swizzle = row * T::kDepth / kBankBytes % (T::kDepth / kChunkBytes);
-    place_ = kept(row * T::kDepth + swizzle * kChunkBytes + thread.col());
+    const int first_part = thread.slice<T>() * kPartsPerSlice<T>;
+    const int first_chunk = (first_part * kMmasPerPart) ^ swizzle;
+    place_ = kept(row * T::kDepth + first_chunk * kChunkBytes + thread.col());
 #pragma unroll
     for (int i = 0; i < kScaleCount; ++i) {
-      scale_places_[i] = kept(((row + 8 * i) >> params.scales.log_channels_per_scale) * 4);
+      const int scale = (row + 8 * i) >> params.scales.log_channels_per_scale;
+      scale_places_[i] = kept((first_part * T::kChannelScaleCount + scale) * 4);
     }
     if constexpr (kHasGains) choose_gains(params.scales, tile, thread);
   }
@@ -37,8 +40,7 @@ class ByteDecoder {
       const std::uint32_t chunk = weights + (place_ ^ (part * kMmasPerPart + mma) * kChunkBytes);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        codes_[mma][i] =
-            *ptx::shared_pointer<std::uint16_t>(chunk + i % 2 * 8 * T::kDepth + i / 2 * 8);
+        codes_[mma][i] = ptx::load_halfword(chunk + i % 2 * 8 * T::kDepth + i / 2 * 8);
       }
     }
 #pragma unroll
@@ -49,7 +51,7 @@ class ByteDecoder {
   __device__ void decode(DecodedWeights& weights) const {
 #pragma unroll
     for (int i = 0; i < 4 * kMmasPerPart; ++i) {
-      const std::uint16_t codes = codes_[i / 4][i % 4];
+      const format::CodePair codes = codes_[i / 4][i % 4];
       if constexpr (kScales) {
         const auto [first, second] = Codes::decode(codes, scales_[i % 2] * gains_[i % 2]);
         weights[i / 4][i % 4] = Pairs<T::kTokenType>::of(first, second);
@@ -104,7 +106,7 @@ class ByteDecoder {
   std::uint32_t place_;
   std::uint32_t scale_places_[2];  ///< For this lane's two channels.
   float gains_[2] = {1, 1};
-  std::uint16_t codes_[kMmasPerPart][4];
+  format::CodePair codes_[kMmasPerPart][4];
   float scales_[2] = {1, 1};
 };
 
@@ -117,7 +119,7 @@ struct ByteDecodingProduct {
                                                   const plan::Tile& tile, const Thread& thread,
                                                   Sums<T>& sums) {
     const auto multiply_with = [&](auto decoder) {
-      multiply_decoded(pipeline, tile.blocks(), decoder, sums);
+      multiply_decoded(pipeline, tile.blocks(), thread, decoder, sums);
       decoder.finish(sums);
     };
     if (params.ring.streams_scales) {

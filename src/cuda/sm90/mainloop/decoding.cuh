@@ -3,7 +3,7 @@
 // next is decoded.
 //
 // A decoder has two calls: `read(stage, part)` starts a thread's loads from shared memory, and
-// `decode(weights)` turns what they brought into operands.
+// `decode(weights)` turns what they brought into operands. Parts are counted within a slice.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,9 @@
 namespace octavo::gpu::sm90 {
 
 inline constexpr int kMmasPerPart = 2;
+
+template <class T>
+inline constexpr int kPartsPerSlice = T::kMmasPerStage / kMmasPerPart / T::kSlices;
 
 /// A lane's share of its warp's 16 channels, for each wgmma in a part.
 using DecodedWeights = std::uint32_t[kMmasPerPart][4];
@@ -28,9 +31,10 @@ __device__ __forceinline__ void decode_part(const auto& decoder, DecodedWeights&
 
 /// Returns when the part before has retired, which frees its registers for the next.
 template <class T>
-__device__ __forceinline__ void start_part(const Pipeline<T>& stage, int part,
+__device__ __forceinline__ void start_part(const Pipeline<T>& stage, int slice, int part,
                                            const DecodedWeights& weights, Sums<T>& sums) {
-  const ptx::WgmmaOperand tokens(stage.tokens());
+  static_assert(T::kSlices == 1 || T::kSlices == T::kTokenLines.copies);
+  const auto tokens = ptx::WgmmaOperand(stage.tokens()) + slice * T::kTokens * kBankBytes;
   ptx::wgmma_begin();
 #pragma unroll
   for (int i = 0; i < kMmasPerPart; ++i) {
@@ -52,8 +56,10 @@ __device__ __forceinline__ void start_part(const Pipeline<T>& stage, int part,
 template <class T, class Decoder>
 // NOLINTNEXTLINE(readability-function-cognitive-complexity): once unrolled, few branches remain.
 __device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stages,
-                                                 Decoder& decoder, Sums<T>& sums) {
-  constexpr int kParts = T::kMmasPerStage / kMmasPerPart;
+                                                 const Thread& thread, Decoder& decoder,
+                                                 Sums<T>& sums) {
+  constexpr int kParts = kPartsPerSlice<T>;
+  static_assert(kParts > 1, "A part's registers are in use until the next has started.");
   // The next part is read first, unless the wgmmas are long enough to hide both that and its
   // decoding. They then gain more by never being held up for the next stage.
   constexpr bool kReadsFirst = T::kTokens <= 128 || T::kTokenType != DType::int8;
@@ -78,7 +84,7 @@ __device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stag
         decoder.read(pipeline, (part + 1) % kParts);
       };
       if constexpr (kReadsFirst) read_next();
-      start_part(is_last ? started : pipeline, part, weights, sums);
+      start_part(is_last ? started : pipeline, thread.slice<T>(), part, weights, sums);
       if constexpr (!kReadsFirst) read_next();
       if (part == 0 && stage > 0) started.release();
     }

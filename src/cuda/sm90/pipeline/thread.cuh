@@ -30,10 +30,15 @@ struct Thread {
 
   __device__ int warpgroup() const { return warp / kWarpsPerGroup; }
 
+  template <class T>
+  __device__ int slice() const {
+    return T::kSlices > 1 ? warpgroup() : 0;
+  }
+
   /// The first row of one of this warpgroup's MMA tiles.
   template <class T>
   __device__ int mma_row(int mma_tile = 0) const {
-    return (warpgroup() * T::kMmaTiles + mma_tile) * kMmaRows;
+    return ((warpgroup() - slice<T>()) * T::kMmaTiles + mma_tile) * kMmaRows;
   }
 
   /// The first row of this warp's part of it.

@@ -33,6 +33,8 @@ struct Tiling {
   static constexpr int kFragments = kCols / kFragmentCols;  ///< For each warp and MMA tile.
   static constexpr int kMmasPerStage = kShape.token_row_bytes() / kMmaBytes;
 
+  static constexpr int kSlices = kShape.slices;
+  static constexpr int kSliceWarps = kShape.slice_warps();
   static constexpr int kConsumers = kShape.consumers();
   static constexpr int kConsumerWarps = kShape.consumer_warps();  ///< The loaders follow.
   static constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
