@@ -75,7 +75,7 @@ TYPED_TEST(Sm80Decoder, PassesOnANanFactor) {
 
 template <DType kType>
 void check_widening(std::uint8_t code, int place, std::uint8_t others) {
-  using Half = typename Pairs<kType>::Half;
+  using Half = Pairs<kType>::Half;
   const std::uint32_t word = (others * 0x0101'0101U) ^ ((code ^ others) * (1U << 8 * place));
   Widener<Format::fp8, kType> widener;
   const auto [first, second] = widener.widen(word);
