@@ -38,6 +38,7 @@ class UnswappedEpilogue {
     return offset ^ ((offset >> 7 & (kChunksPerRow - 1)) << 4);
   }
 
+  /// Each subtile leaves as soon as it is staged. One fence for all of them is about 1% slower.
   template <class Result>
   __device__ void store_by_tma(const plan::Tile& tile, const Results<T>& results, Subtiles owned,
                                bool stay) const {
