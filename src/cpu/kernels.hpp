@@ -79,8 +79,8 @@ class Lookahead {
 
   /// Always inlined: GCC may take a call that only prefetches to have no effect, and drop it.
   [[gnu::always_inline]] void prefetch_line() {
-    // Only as far as L2. A whole strip does not fit in L1, and on Zen 4 sending it there is no
-    // faster than not prefetching at all.
+    // Only as far as L2: the rows run on through a whole panel, which can be more than L1 holds.
+    // On Zen 4, sending them to L1 is no faster than not prefetching at all.
     __builtin_prefetch(rows_.first + byte_, 0, 2);
     byte_ += kLineBytes;
     if (byte_ >= bytes_) [[unlikely]] {
