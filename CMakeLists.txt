@@ -19,8 +19,11 @@ add_library(octavo STATIC
   src/cpu/matmul.cpp
   src/cpu/moe.cpp
   src/cpu/quantize.cpp
+  src/cpu/record_products.cpp
   src/cpu/threads.cpp
+  src/cpu/token_panel.cpp
   src/cpu/vector_products.cpp
+  src/ops/four_bit.cpp
   src/ops/fused.cpp
   src/ops/grouped.cpp
   src/ops/groups.cpp
@@ -88,16 +91,23 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/quant/dequantize.cu
     src/cuda/quant/int8.cu
     src/cuda/quant/quantize.cu
+    src/cuda/quant/repack.cu
     src/cuda/quant/rms_norm.cu
     src/cuda/quant/silu_mul.cu
     src/cuda/runtime/clusters.cu)
   octavo_add_kernels(octavo_sm80 "${sm80_architectures}"
+    src/cuda/sm80/instances/e2m1.cu
     src/cuda/sm80/instances/fp8.cu
     src/cuda/sm80/instances/fp8_weight_only.cu
     src/cuda/sm80/instances/int8.cu
     src/cuda/sm80/instances/int8_weight_only.cu
-    src/cuda/sm80/instances/qserve.cu)
+    src/cuda/sm80/instances/qserve.cu
+    src/cuda/sm80/instances/uint4.cu)
+  # These are built for several GPUs, each of which unpacks only its own code.
+  target_compile_options(octavo_sm80 PRIVATE -Xfatbin=-compress-all)
   octavo_add_kernels(octavo_sm90 "90a-real"
+    src/cuda/sm90/instances/e2m1_bf16.cu
+    src/cuda/sm90/instances/e2m1_fp8.cu
     src/cuda/sm90/instances/fp8_bf16.cu
     src/cuda/sm90/instances/fp8_fp16.cu
     src/cuda/sm90/instances/fp8_fp8.cu
@@ -105,7 +115,10 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/sm90/instances/int8_bf16.cu
     src/cuda/sm90/instances/int8_fp16.cu
     src/cuda/sm90/instances/int8_int8.cu
-    src/cuda/sm90/instances/qserve_int8.cu)
+    src/cuda/sm90/instances/qserve_int8.cu
+    src/cuda/sm90/instances/uint4_bf16.cu
+    src/cuda/sm90/instances/uint4_fp16.cu
+    src/cuda/sm90/instances/uint4_fp8.cu)
   if(NOT OCTAVO_ONLY_PTX AND (NOT OCTAVO_GPU OR OCTAVO_GPU EQUAL 90))
     # An sm90 device runs these only in a test, which should see what an A100 runs.
     target_compile_options(octavo_sm80 PRIVATE -gencode=arch=compute_80,code=sm_90)

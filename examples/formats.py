@@ -1,4 +1,4 @@
-"""One linear layer in each 8-bit format, with its inputs quantised and as they are."""
+"""One linear layer in each format. The 8-bit ones take their inputs quantised and as they are."""
 
 import torch
 
@@ -20,3 +20,9 @@ for name, weight in weights.items():
         layer = octavo.nn.QuantizedLinear(weight, original.bias, input_format=input_format)
         error = (layer(x) - exact).norm() / exact.norm()
         print(f"{name}, {input_format=}: relative error {error:.4f}")
+
+# These take their inputs as they are, unless input_format says otherwise.
+for name in ("int4", "mxfp4", "nvfp4"):
+    layer = octavo.nn.QuantizedLinear(octavo.quantize_weight(original.weight, name), original.bias)
+    error = (layer(x) - exact).norm() / exact.norm()
+    print(f"{name.upper()}: relative error {error:.4f}")

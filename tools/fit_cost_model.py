@@ -17,7 +17,7 @@ from scipy.optimize import least_squares, minimize
 
 ROOT = Path(__file__).parents[1]
 FIELD = re.compile(r"double (\w+) = ([\d.]+);")
-PROBLEM = ("weights", "inputs", "m", "n", "k", "block_rows", "block_cols")
+PROBLEM = ("weights", "inputs", "m", "n", "k", "block_rows", "block_cols", "has_zeros")
 
 # What is physically plausible. A fit that ends on a bound has found a gap in the model.
 BOUNDS = {

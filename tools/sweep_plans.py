@@ -63,6 +63,7 @@ class Row(NamedTuple):
     k: int
     block_rows: int
     block_cols: int
+    has_zeros: int
     plan: int
     description: str
     predicted_us: float
@@ -110,7 +111,7 @@ def sweep(problem: Problem, device: torch.device, linear: bool, within: float) -
     a, input_format = (x, scheme.inputs) if linear else (quantized_inputs(x, scheme), None)
     plans = all_plans(a, weights[0], input_format=input_format)
     if scheme.inputs != "none":  # `linear` may also leave such inputs as they are.
-        plans = [plan for plan in plans if f"inputs={scheme.inputs}" in plan.description]
+        plans = [plan for plan in plans if f"inputs={scheme.inputs}" in plan.description] or plans
     chosen = min(plans, key=lambda plan: plan.microseconds)
     plans = [plan for plan in plans if plan.microseconds <= within * chosen.microseconds] or plans
 
@@ -135,6 +136,7 @@ def sweep(problem: Problem, device: torch.device, linear: bool, within: float) -
             n,
             k,
             *scheme.block(k),
+            int(scheme.has_zeros),
             plan.index,
             plan.description,
             round(plan.microseconds, 3),

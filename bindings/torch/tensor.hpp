@@ -93,6 +93,9 @@ class Call {
   Experts experts(std::string_view name, const Tensor& codes, const Tensor& scales,
                   const Block& block, DType dtype = DType::fp8);
 
+  /// The first matrix of a tensor with three axes, and the stride to the next.
+  std::pair<ConstMatrix, std::int64_t> stack(const Name& name, const Tensor& tensor, DType dtype);
+
   /// Has `compute` fill a new floating-point tensor.
   template <class Compute>
   Tensor fill_new(Sizes sizes, ScalarType type, const Compute& compute) const {
@@ -143,9 +146,6 @@ class Call {
   /// For an output that has no view: it overlaps neither itself nor any tensor viewed so far.
   void check_apart(const Name& name, const Tensor& out) const;
   void check_device(const Name& name, const Tensor& tensor) const;
-
-  /// The first matrix of a tensor with three axes, and the stride to the next.
-  std::pair<ConstMatrix, std::int64_t> stack(const Name& name, const Tensor& tensor, DType dtype);
 
   const Tensor& copy(const Tensor& tensor, Shape strides = {});
 

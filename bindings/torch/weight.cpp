@@ -3,13 +3,15 @@
 #include <array>
 
 #include "format/table.hpp"
+#include "four_bit.hpp"
 #include "ops/weight.hpp"
 
 namespace octavo::binding {
 namespace {
 
-const format::Description& description_at(std::string_view name, std::int64_t index) {
-  if (index < 0 || index >= std::ssize(format::kDescriptions)) {
+const format::Description& description_at(std::string_view name, std::int64_t format) {
+  const std::int64_t index = format & kFormatIndexMask;
+  if (index >= std::ssize(format::kDescriptions)) {
     ops::refuse({name, "format"}, "expected one of ", format::kCount, " formats, got index ",
                 index);
   }
@@ -35,6 +37,37 @@ Weight packed_matrix(Call& call, std::string_view name, const WeightArguments& g
   return Weight::qserve(weight);
 }
 
+/// The codes are records, and the scales are the channels'.
+void check_repacked(std::string_view name, const WeightArguments& given, std::int64_t axes) {
+  check_axes({name}, given.codes, axes, axes);
+  Shape channels = with_last_axis(given.codes.sizes(), 1);
+  channels.end()[-2] = given.rows;
+  check_sizes({name, "channel_scales"}, given.scales, channels);
+  const ScalarType records = given.codes.scalar_type();
+  const ScalarType scales = given.scales.scalar_type();
+  if (records != ScalarType::Char || scales != ScalarType::Float) {
+    ops::refuse({name}, "expected int8 records and fp32 scales, got ", toString(records), " and ",
+                toString(scales));
+  }
+}
+
+Weight repacked_matrix(Call& call, std::string_view name, const WeightArguments& given) {
+  check_repacked(name, given, 2);
+  return Weight::four_bit(four_bit_format_of(name, given.format, given.block.cols), given.cols,
+                          {call.view({name}, given.codes, DType::int8),
+                           call.view({name, "channel_scales"}, given.scales, DType::fp32)});
+}
+
+Weight repacked_stack(Call& call, std::string_view name, const WeightArguments& given) {
+  check_repacked(name, given, 3);
+  const auto [records, record_stride] = call.stack({name}, given.codes, DType::int8);
+  const auto [scales, scale_stride] =
+      call.stack({name, "channel_scales"}, given.scales, DType::fp32);
+  return Weight::four_bit(four_bit_format_of(name, given.format, given.block.cols), given.cols,
+                          {records, scales})
+      .stacked(given.codes.size(0), record_stride, scale_stride);
+}
+
 }  // namespace
 
 std::string WeightArguments::schema(const std::string& name) {
@@ -56,6 +89,7 @@ std::string WeightArguments::schema(const std::string& name) {
 
 Weight WeightArguments::matrix(Call& call, std::string_view name) const {
   const format::Description& description = description_at(name, format);
+  if (description.has_records) return repacked_matrix(call, name, *this);
   if (description.is_packed()) return packed_matrix(call, name, *this);
   const ConstQuantized matrix = call.quantized(name, codes, scales, block, description.stored);
   check_axes({name}, codes, 2, 2);
@@ -64,8 +98,9 @@ Weight WeightArguments::matrix(Call& call, std::string_view name) const {
 
 Weight WeightArguments::stack(Call& call, std::string_view name) const {
   const format::Description& description = description_at(name, format);
+  if (description.has_records) return repacked_stack(call, name, *this);
   if (description.is_packed()) {
-    ops::refuse({name}, "expected experts with 8-bit codes, got ", description.name);
+    ops::refuse({name}, "expected experts in a format that can be stacked, got ", description.name);
   }
   const Experts experts = call.experts(name, codes, scales, block, description.stored);
   return ops::in_rows(static_cast<Format>(format), experts.first)

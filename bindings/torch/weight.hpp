@@ -18,7 +18,7 @@ struct WeightArguments {
   const Tensor& scales;
   const OptionalTensor& group_scales;
   const OptionalTensor& zeros;  ///< The groups' if there are group scales, or else the channels'.
-  std::int64_t format;          ///< An index into the table of formats.
+  std::int64_t format;          ///< An index into the table of formats, and see four_bit.hpp.
   std::int64_t rows;
   std::int64_t cols;
   Block block;

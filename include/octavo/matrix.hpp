@@ -6,8 +6,9 @@
 
 namespace octavo {
 
-/// `fp8` is E4M3 without infinities: its largest value is 448.
-enum class DType : std::uint8_t { fp8, bf16, fp16, fp32, int32, int64, int8 };
+/// `fp8` is E4M3 without infinities: its largest value is 448. `e8m0` is a power of two, and is
+/// only for MXFP4's scales.
+enum class DType : std::uint8_t { fp8, bf16, fp16, fp32, int32, int64, int8, e8m0 };
 
 /// A strided matrix. Strides count elements; left out, they describe packed rows.
 template <class Memory>

@@ -3,6 +3,7 @@
 
 #include "octavo/context.hpp"
 #include "octavo/error.hpp"
+#include "octavo/four_bit.hpp"
 #include "octavo/fused.hpp"
 #include "octavo/grouped.hpp"
 #include "octavo/int8.hpp"

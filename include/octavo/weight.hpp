@@ -7,6 +7,7 @@
 #include <string>
 
 #include "octavo/context.hpp"
+#include "octavo/four_bit.hpp"
 #include "octavo/int8.hpp"
 #include "octavo/matmul.hpp"
 #include "octavo/matrix.hpp"
@@ -32,6 +33,7 @@ struct Weights : ConstQuantized {
   std::int64_t experts = 1;
   std::int64_t code_stride = 0;  ///< From one expert to the next.
   std::int64_t scale_stride = 0;
+  FourBitFormat four_bit{};  ///< Where the codes are records, whose scales belong to their values.
 };
 
 }  // namespace detail
@@ -44,6 +46,9 @@ class Weight {
   /// The same with int8 codes, from -128 to 127.
   static Weight int8(const ConstQuantized& weight);
   static Weight qserve(const Int4Weight& weight);
+  /// INT4, MXFP4 or NVFP4 weights that are `cols` wide, as `repack` left them.
+  static Weight four_bit(const FourBitFormat& format, std::int64_t cols,
+                         const ConstRepacked& repacked);
 
   /// `count` experts, of which this is the first. The strides count elements from one to the next.
   Weight stacked(std::int64_t count, std::int64_t code_stride, std::int64_t scale_stride) const;
@@ -56,12 +61,21 @@ class Weight {
   detail::Weights parts_;
 };
 
+/// Fills `out`, which has `repacked_shapes`, and returns a view of it. Nothing is lost, unless an
+/// 8-bit scale is negative or NaN: that channel's results are then NaN.
+Weight repack(const FourBitFormat& format, std::int64_t cols, const ConstFourBit& stored,
+              const Repacked& out, const Context& context = {});
+
+/// Gives back what one matrix was repacked from.
+void unpack(const Weight& weight, const FourBit& out, const Context& context = {});
+
 /// The scratch memory that `linear` needs: at most 32 MB, or one quantised row if that is more.
 std::size_t linear_workspace_bytes(const ConstMatrix& x, const Weight& weight,
                                    const MatmulOptions& options = {});
 
-/// `out[M, N] = x[M, K] * weight[N, K]^T + bias`. Left out, `options.input_format` is the 8-bit
-/// type that suits the weight. The contents and alignment of `workspace` do not matter.
+/// `out[M, N] = x[M, K] * weight[N, K]^T + bias`. Left out, `options.input_format` is `none` for
+/// `four_bit` weights, and otherwise the 8-bit type that suits the weight. The contents and
+/// alignment of `workspace` do not matter.
 void linear(const ConstMatrix& x, const Weight& weight, const Matrix& out,
             std::span<std::byte> workspace, const MatmulOptions& options = {},
             const Context& context = {});

@@ -1,7 +1,7 @@
 """Checks on Python-level arguments. Shapes, types and devices are checked in C++."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import SymInt, Tensor
@@ -11,6 +11,12 @@ ScaleFormat = Literal["fp32", "ue8m0"]
 ScaleLayout = Literal["row_major", "column_major"]
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+
+class OnDevice(Protocol):
+    @property
+    def device(self) -> torch.device: ...
 
 
 def wrong_type(name: str, expected: str, value: object) -> TypeError:
@@ -34,6 +40,21 @@ def check_tensor(
     if list(tensor.shape) != shape:
         raise ValueError(f"{name}: expected shape {shape}, got {list(tensor.shape)}")
     check_choice(name, tensor.dtype, dtypes)
+
+
+def check_devices(**arguments: OnDevice) -> None:
+    (first_name, first), *others = arguments.items()
+    for name, each in others:
+        if each.device != first.device:
+            raise ValueError(
+                f"{name}: expected a tensor on {first.device} like {first_name}, "
+                f"got one on {each.device}"
+            )
+
+
+def check_matrices(name: str, x: Tensor) -> None:
+    if x.dim() not in (2, 3):
+        raise ValueError(f"{name}: expected shape [N, K] or [E, N, K], got {list(x.shape)}")
 
 
 def scale_flags(scale_format: ScaleFormat, scale_layout: ScaleLayout) -> tuple[bool, bool]:

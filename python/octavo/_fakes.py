@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo._arguments import check_devices
+
 
 def _fake_quantize(
     x: Tensor, block_rows: int, block_cols: int, _floor: float, _ue8m0: bool, column_major: bool
@@ -28,13 +30,7 @@ def _fake_quantize(
 def _check_devices(names: str, *arguments: object) -> None:
     """One meta tensor among real ones brings a call here, and must not yield garbage."""
     named = zip(names.split(), arguments, strict=False)
-    (first_name, first), *others = [(name, x) for name, x in named if isinstance(x, Tensor)]
-    for name, tensor in others:
-        if tensor.device != first.device:
-            raise ValueError(
-                f"{name}: expected a tensor on {first.device} like {first_name}, "
-                f"got one on {tensor.device}"
-            )
+    check_devices(**{name: x for name, x in named if isinstance(x, Tensor)})
 
 
 def _fake_dequantize(
@@ -57,9 +53,9 @@ def _weight_names(name: str) -> str:
 
 
 def _channels(codes: Tensor, *weight: Any) -> int:
-    """Packed codes are padded, and come with zeros and their weight's own shape."""
-    _scales, _group_scales, zeros, _format, rows = weight[:5]
-    return codes.shape[-2] if zeros is None else rows
+    """Packed codes are padded, and come with their weight's own shape."""
+    _scales, _group_scales, _zeros, _format, rows = weight[:5]
+    return rows or codes.shape[-2]
 
 
 def _fake_matmul(a: Tensor, *rest: Any) -> Tensor | None:
@@ -117,6 +113,10 @@ def _fake_rms_norm_int8(
     return _fake_int8(x, *rest)
 
 
+def _fake_move(*arguments: Any) -> None:
+    _check_devices("records channel_scales _ _ _ codes scales zeros global_scales", *arguments)
+
+
 FAKES: dict[str, Callable[..., Any]] = {
     "quantize": _fake_quantize,
     "dequantize": _fake_dequantize,
@@ -129,6 +129,8 @@ FAKES: dict[str, Callable[..., Any]] = {
     "grouped_matmul": _fake_grouped,
     "grouped_matmul_out": _fake_grouped,
     "moe": _fake_moe,
+    "repack": _fake_move,
+    "unpack": _fake_move,
     "quantize_int8": _fake_int8,
     "silu_mul_quantize_int8": _fake_silu_mul_int8,
     "rms_norm_quantize_int8": _fake_rms_norm_int8,

@@ -32,6 +32,8 @@ def _caller(operator: Callable[..., object]) -> Callable[..., Any]:
             # Some PyTorch versions pass on a refused argument as ValueError, and others do not.
             if re.match(r"[\w.]+: expected ", str(error)):
                 raise ValueError(str(error)) from None
+            if "out of memory" in str(error):  # The stable ABI loses the error's type.
+                raise torch.OutOfMemoryError(str(error)) from None
             raise
 
     return call
@@ -58,6 +60,10 @@ grouped_matmul = _caller(ops.grouped_matmul.default)
 grouped_matmul_out = _caller(ops.grouped_matmul_out.default)
 explain_grouped_matmul = _caller(ops.explain_grouped_matmul.default)
 moe = _caller(ops.moe.default)
+four_bit_format = _caller(ops.four_bit_format.default)
+records_shape = _caller(ops.records_shape.default)
+repack = _caller(ops.repack.default)
+unpack = _caller(ops.unpack.default)
 
 _registrations = torch.library.Library("octavo", "FRAGMENT")
 for _name, _fake in FAKES.items():

@@ -5,11 +5,12 @@ from typing import Literal
 import torch
 
 from octavo._arguments import check_choice, wrong_type
+from octavo._gather import gathered
 from octavo._int4.weight import Int4Weight, unpack_weight
 from octavo._int8 import Int8Rows
 from octavo._native import FORMATS
 from octavo._quantize import QuantizedTensor
-from octavo._weight import Weight
+from octavo._weight import FourBitWeight, Weight
 
 AnyWeight = Weight | QuantizedTensor | Int4Weight
 InputFormat = Literal["none", "fp8", "int8"]
@@ -19,6 +20,8 @@ _CHOOSE, _QUANTIZE = -1, -2
 
 
 def weight_arguments(name: str, weight: object) -> tuple[object, ...]:
+    if isinstance(weight, FourBitWeight):
+        return weight.repacked.arguments()
     if isinstance(weight, Int4Weight):
         return unpack_weight(weight)
     if not isinstance(weight, (Weight, QuantizedTensor)):
@@ -41,7 +44,7 @@ def input_format_argument(input_format: str | None, weight: object) -> int:
 
 def matmul_arguments(a: object, b: object) -> tuple[object, ...]:
     weight = weight_arguments("b", b)
-    if isinstance(b, Int4Weight) or (isinstance(b, Weight) and b.codes.dtype == torch.int8):
+    if isinstance(b, Int4Weight) or (isinstance(b, Weight) and b.format == "int8"):
         if not isinstance(a, Int8Rows):
             raise wrong_type(
                 "a", "Int8Rows for integer weights, as octavo.quantize_int8 returns", a
@@ -49,10 +52,14 @@ def matmul_arguments(a: object, b: object) -> tuple[object, ...]:
         return a.codes, a.scales, a.sums, 1, 1, *weight
     if not isinstance(a, QuantizedTensor):
         raise wrong_type("a", "a QuantizedTensor, as octavo.quantize returns", a)
+    if isinstance(b, FourBitWeight):
+        a = gathered("a", a, b)
     return a.codes, a.scales, None, *a.block, *weight
 
 
 def linear_arguments(x: object, weight: object, input_format: str | None) -> tuple[object, ...]:
     if not isinstance(x, torch.Tensor):
         raise wrong_type("x", "a tensor", x)
+    if isinstance(weight, FourBitWeight):
+        x = gathered("x", x, weight)
     return x, *weight_arguments("weight", weight), input_format_argument(input_format, weight)

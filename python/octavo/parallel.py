@@ -1,5 +1,6 @@
 """Slices of quantised weights and layers, for `torch.distributed`. No weight changes its value."""
 
+from dataclasses import replace
 from typing import TypeVar, cast
 
 import torch
@@ -8,13 +9,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo._arguments import wrong_type
+from octavo._four_bit.records import repack
+from octavo._four_bit.slicing import select_columns, select_rows
+from octavo._four_bit.stored import as_bits
 from octavo._int4.slicing import int4_channels, int4_columns
 from octavo._int4.weight import Int4Weight
 from octavo._matmul import linear
 from octavo._operands import AnyWeight
 from octavo._regrid import BlockScaled, joined, pieces
+from octavo._weight import FourBitWeight
 from octavo.nn import QuantizedExperts, QuantizedLinear
-from octavo.nn._experts import experts_of
+from octavo.nn._experts import BiasedExperts, experts_of
 from octavo.nn._linear import linear_of
 
 __all__ = ["column_parallel", "expert_parallel", "row_parallel", "shard"]
@@ -26,8 +31,9 @@ def shard(x: _Weight, dim: int, rank: int, world_size: int, *, parts: int = 1) -
     """A copy of one rank's equal share of an axis.
 
     Where shares cut blocks, every rank's scales are repeated onto the same finer grid. A 4-bit
-    weight's groups cannot be cut, so a share of its last axis begins with the rest of its first
-    group, and its activations need as many zeros in front.
+    `Weight` gets a `g_idx` instead if the kernels have no such grid. An `Int4Weight`'s groups
+    cannot be cut, so a share of its last axis begins with the rest of its first group, and its
+    activations need as many zeros in front.
 
     Args:
         parts: How many equal matrices are fused along the axis. The rank takes a share of each.
@@ -44,6 +50,8 @@ def shard(x: _Weight, dim: int, rank: int, world_size: int, *, parts: int = 1) -
             f"x: expected {parts * world_size} equal shares of axis {dim}, got {list(x.shape)}"
         )
     dim = dim % axes - axes
+    if isinstance(x, FourBitWeight):
+        return cast(_Weight, _shard_repacked(x, dim, rank, world_size, parts))
     if isinstance(x, Int4Weight):
         return cast(_Weight, _shard_packed(x, dim, rank, world_size, parts))
     return cast(_Weight, joined(pieces(x, dim, parts * world_size)[rank::world_size], dim))
@@ -86,8 +94,18 @@ def expert_parallel(
     if not isinstance(layer, QuantizedExperts):
         raise wrong_type("layer", "a layer of experts from octavo.nn", layer)
     rank, world_size = _place_in(group)
-    gate_up, down = (shard(weight, 0, rank, world_size) for weight in layer.quantized)
-    return _SummedExperts(layer, gate_up, down, layer.first_expert + rank * down.shape[0], group)
+    if layer.num_experts < world_size:
+        raise ValueError(f"layer: expected at least {world_size} experts, got {layer.num_experts}")
+    share = torch.arange(layer.num_experts).tensor_split(world_size)[rank]
+    gate_up, down = (_experts_in(weight, share.to(weight.device)) for weight in layer.quantized)
+    return _SummedExperts(layer, gate_up, down, layer.first_expert + int(share[0]), group)
+
+
+def _experts_in(x: BlockScaled, experts: Tensor) -> BlockScaled:
+    if isinstance(x, FourBitWeight):
+        return FourBitWeight.over(repack(select_rows(x.stored(), 0, experts)))
+    codes = as_bits(x.codes)[experts].view(x.codes.dtype)
+    return replace(x, codes=codes, scales=x.scales[experts])
 
 
 def _place_in(group: "dist.ProcessGroup | None") -> tuple[int, int]:
@@ -98,12 +116,21 @@ def _share(values: Tensor, rank: int, world_size: int, parts: int) -> Tensor:
     return values.view(parts, world_size, -1)[:, rank].flatten().clone()
 
 
+def _shard_repacked(
+    x: FourBitWeight, dim: int, rank: int, world_size: int, parts: int
+) -> FourBitWeight:
+    index = _share(torch.arange(x.shape[dim], device=x.device), rank, world_size, parts)
+    if dim == -1:
+        return FourBitWeight.over(repack(select_columns(x.stored(), index, len(index) // parts)))
+    return FourBitWeight.over(repack(select_rows(x.stored(), len(x.shape) + dim, index)))
+
+
 def _shard_packed(x: Int4Weight, dim: int, rank: int, world_size: int, parts: int) -> Int4Weight:
     if dim == -2:
         channels = torch.arange(x.shape[0], device=x.device)
         return int4_channels(x, _share(channels, rank, world_size, parts))
     if parts > 1:
-        raise ValueError(f"parts: expected 1 for a 4-bit weight's last axis, got {parts}")
+        raise ValueError(f"parts: expected 1 for an Int4Weight's last axis, got {parts}")
     width = x.shape[1] // world_size
     return int4_columns(x, rank * width, (rank + 1) * width)
 
@@ -138,6 +165,8 @@ class _SummedExperts(torch.nn.Module):
         first_expert: int,
         group: "dist.ProcessGroup | None",
     ) -> None:
+        if isinstance(whole, BiasedExperts):
+            raise ValueError("layer: expected experts with no biases, got ones that have them")
         super().__init__()
         self.share = experts_of(
             gate_up, down, limit=whole.limit, first_expert=first_expert,

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "format/qserve.hpp"
+#include "format/records.hpp"
 #include "format/table.hpp"
 #include "octavo/matrix.hpp"
 
@@ -70,6 +71,12 @@ struct Rows {
   const std::uint8_t* row(int i) const { return first + std::min(i, count - 1) * stride; }
 };
 
+/// Only as far as L2: on Zen 4, sending weights to L1 is no faster than not prefetching at all.
+/// Always inlined, as are its callers: GCC may take a call that only prefetches to have no effect.
+[[gnu::always_inline]] inline void prefetch_weights(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+}
+
 /// Prefetches rows in the order of their addresses. Memory serves that much faster than the order
 /// in which a strip is read, a little of each row at a time.
 class Lookahead {
@@ -77,11 +84,8 @@ class Lookahead {
   /// The first `bytes` of each row.
   Lookahead(const Rows& rows, std::ptrdiff_t bytes) : rows_(rows), bytes_(bytes) {}
 
-  /// Always inlined: GCC may take a call that only prefetches to have no effect, and drop it.
   [[gnu::always_inline]] void prefetch_line() {
-    // Only as far as L2: the rows run on through a whole panel, which can be more than L1 holds.
-    // On Zen 4, sending them to L1 is no faster than not prefetching at all.
-    __builtin_prefetch(rows_.first + byte_, 0, 2);
+    prefetch_weights(rows_.first + byte_);
     byte_ += kLineBytes;
     if (byte_ >= bytes_) [[unlikely]] {
       byte_ = 0;
@@ -126,16 +130,67 @@ struct DotStrip {
   std::ptrdiff_t sums_stride;
 };
 
+struct TokenKernels {
+  int span_cols;
+  /// It may read on to a multiple of `kLineBytes` columns.
+  void (*widen)(const std::uint8_t* values, int cols, TokenSpan& out);
+};
+
 /// For one format of weights and one type of token.
 struct DotKernels {
+  TokenKernels tokens;
   int strip_channels;
-  int span_cols;
   /// As much of `upcoming` is prefetched.
   void (*widen_weights)(const Rows& codes, int cols, WeightSpan& out, Lookahead& upcoming);
-  /// It may read on to a multiple of `kLineBytes` columns.
-  void (*widen_tokens)(const std::uint8_t* values, int cols, TokenSpan& out);
   /// A result's bits depend on no other token or channel.
   void (*multiply)(const DotStrip& strip);
+};
+
+// Weights in records are multiplied by the same spans of tokens. A strip is a few vectors with a
+// word for each channel, and a pair's two channels side by side. A *slice* is the narrowest group.
+inline constexpr int kRecordVectors = 4;
+inline constexpr int kMostRecordChannels = kRecordVectors * kLineBytes / 4;
+inline constexpr int kSliceCols = kLaneCodes;
+inline constexpr int kRecordSlices = records::kCols / kSliceCols;
+
+/// A strip's records at one place along K.
+struct StoredStrip {
+  Rows records;
+  Rows upcoming;  ///< Records that are prefetched from `kHalfBytes` on.
+  records::Layout layout;
+};
+
+/// The same, transposed. Rows have a word for each of the strip's channels.
+struct alignas(kLineBytes) ChannelWords {
+  template <class Word, std::size_t kRows>
+  using Table = std::array<Word, kRows * kMostRecordChannels>;
+
+  Table<std::uint32_t, records::kCols / 8> codes;  ///< A row for each step and quad.
+  Table<float, kRecordSlices> scales;              ///< A row for each group, as `Entry::scale`.
+  Table<std::uint32_t, kRecordSlices> zeros;       ///< Likewise, in every byte of the word.
+};
+
+struct RecordStrip {
+  const ChannelWords* weights;
+  Rows upcoming;            ///< Records that are prefetched as far as `kHalfBytes`.
+  const TokenSpan* tokens;  ///< Their scales are not applied.
+  int token_count;
+  int first_col;  ///< Within the span.
+  int slices;
+  int log_group_slices;
+  float* sums;  ///< The first token's, for these channels. They are added to.
+  std::ptrdiff_t sums_stride;
+};
+
+/// For one format of weights and one type of token.
+struct RecordKernels {
+  TokenKernels tokens;
+  int strip_channels;
+  float unit;  ///< What the sums count.
+  /// It leaves the zeros alone unless the records have any.
+  void (*read)(const StoredStrip& strip, ChannelWords& out);
+  /// A result's bits depend on no other token or channel.
+  void (*multiply)(const RecordStrip& strip);
 };
 
 /// An entry for each type of token.
@@ -157,6 +212,14 @@ struct ByTokens {
     }
   }
 };
+
+template <class Entry>
+using ByOperands = std::array<ByTokens<Entry>, format::kCount>;
+
+template <class Entry>
+const Entry& entry_for(const ByOperands<Entry>& table, const format::Operands& operands) {
+  return table.at(static_cast<std::size_t>(operands.weights))[operands.tokens];
+}
 
 /// A token's share of a group. Each word of four codes lies where a line of packed weights has the
 /// same values of K, and so twice: the line's neighbouring words belong to two channels.
@@ -195,7 +258,8 @@ struct W4A8Kernels {
 
 struct Kernels {
   RowKernels rows;
-  std::array<ByTokens<DotKernels>, format::kCount> dots;
+  ByOperands<DotKernels> dots;
+  ByOperands<RecordKernels> records;
   W4A8Kernels w4a8;
 };
 

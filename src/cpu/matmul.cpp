@@ -8,6 +8,7 @@
 #include "cpu/amx_products.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/record_products.hpp"
 #include "cpu/row_source.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tile_sums.hpp"
@@ -117,6 +118,8 @@ void matmul(std::span<const Problem> problems, const Host& host) {
     } else {
       run_tiles<VectorDotProducts<std::int32_t>>(problems, host);
     }
+  } else if (operands.description().has_records) {
+    run_tiles<RecordProducts>(problems, host);
   } else if (is_packed) {
     for (const Problem& problem : problems) reference::matmul(problem);
   } else if (has_amx) {

@@ -31,7 +31,7 @@ class RowSource {
             std::min(count, static_cast<int>(matrix_.rows) - row)};
   }
 
-  /// Always inlined, as `Lookahead` explains.
+  /// Always inlined, as `prefetch_weights` explains.
   [[gnu::always_inline]] void prefetch(int row, int col, int cols) const {
     if (!has_neighbouring_cols()) return;
     const std::uint8_t* const first = rows(row, 1, col).first;

@@ -25,6 +25,7 @@ struct TileLimits {
   int most_channels;
   /// Enough that the last to finish keeps the others waiting only briefly.
   int tiles_per_thread = 8;
+  int least_channels = kTileChannelStep;
 };
 
 /// Tiles run across the channels first, so a thread's next one usually has the same tokens.
@@ -36,7 +37,7 @@ class Tiles {
     constexpr std::int64_t kLeastProducts = 1 << 16;  // Fewer would not repay waking a thread.
     const int even_share = ceil_div(m, ceil_div(m, limits.most_tokens));
     tokens_ = std::min(round_up(even_share, limits.token_step), limits.most_tokens);
-    while (channels_ > kTileChannelStep && count() < wanted &&
+    while (channels_ > limits.least_channels && count() < wanted &&
            std::int64_t{std::min(m, tokens_)} * channels_ * k > kLeastProducts) {
       channels_ /= 2;
     }

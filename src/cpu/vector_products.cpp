@@ -14,36 +14,27 @@ using qserve::kPackSide;
 
 static_assert(kTileChannelStep % kPackSide == 0 && kTileChannelStep % kMostStripChannels == 0);
 
-constexpr int kPanelSpans = 264;  // 300 KB.
-constexpr int kTokenStep = 12;    // Whole batches of the inner loops, or nearly.
-
-const DotKernels& dots_for(const Kernels& kernels, const format::Operands& operands) {
-  return kernels.dots.at(static_cast<std::size_t>(operands.weights))[operands.tokens];
-}
-
 }  // namespace
 
 template <class Sum>
 TileLimits VectorDotProducts<Sum>::limits(const Problem& /*problem*/) {
   // Tiles narrow as threads share them, and a tall, narrow one would mostly widen its tokens.
-  return {kPanelSpans / 2, kTokenStep, kMostTileChannels};
+  return {TokenPanel::kMostSpans / 2, kTokenStep, kMostTileChannels};
 }
 
 template <class Sum>
 VectorDotProducts<Sum>::VectorDotProducts(const Host& host, const Problem& problem,
                                           const Tile& largest)
-    : kernels_(dots_for(host.kernels, problem.operands())),
-      panel_spans_(static_cast<int>(std::min<std::int64_t>(
-          std::int64_t{largest.tokens} * ceil_div(problem.k(), kernels_.span_cols), kPanelSpans))),
-      panel_(panel_spans_ + kSpareSpans),
+    : kernels_(entry_for(host.kernels.dots, problem.operands())),
+      panel_(kernels_.tokens, largest.tokens, problem.k()),
       strip_(1),
       sums_(largest, 1) {}
 
 template <class Sum>
 const TileSums<Sum>& VectorDotProducts<Sum>::sum(const Problem& problem, const Tile& tile) {
   sums_.clear(tile);
-  for (int k = 0; k < problem.k(); k = spans_.back().end()) {
-    widen_panel(problem, tile, k);
+  for (int k = 0; k < problem.k(); k = panel_.end()) {
+    panel_.fill(problem, tile, k);
     for (int channel = 0; channel < tile.channels; channel += kernels_.strip_channels) {
       multiply_strip(problem, tile, channel);
     }
@@ -51,44 +42,15 @@ const TileSums<Sum>& VectorDotProducts<Sum>::sum(const Problem& problem, const T
   return sums_;
 }
 
-/// Fewer tokens make a longer panel, so that each row of weights is read in one sweep.
-template <class Sum>
-void VectorDotProducts<Sum>::widen_panel(const Problem& problem, const Tile& tile, int k) {
-  constexpr int kRowsAhead = 4;
-  const RowSource tokens(problem.a);
-  const auto block_cols = static_cast<int>(problem.b.block.cols);
-  TokenSpan* out = panel_.data();
-  spans_.clear();
-  while (k < problem.k() && std::ssize(spans_) < panel_spans_ / tile.tokens) {
-    const Span& span = spans_.emplace_back(k, problem.k(), block_cols, kernels_.span_cols);
-    for (int row = tile.first_token; row < tile.first_token + tile.tokens; ++row, ++out) {
-      if (problem.m() - row > kRowsAhead) tokens.prefetch(row + kRowsAhead, k, span.end() - k);
-      const Rows token = span.rows_of(tokens, row, 1, kLineBytes, gathered_);
-      kernels_.widen_tokens(token.first, span.cols(), *out);
-      if constexpr (kIsScaled) {
-        const RowScales scales(problem.a, row);
-        std::ranges::transform(span.segments(), out->scales.begin(),
-                               [&](const Segment& segment) { return scales[segment.block]; });
-      }
-    }
-    k = span.end();
-  }
-}
-
-/// After a panel's last strip comes the first of the next panel, or of the next tile.
 template <class Sum>
 Lookahead VectorDotProducts<Sum>::strip_after(const Problem& problem, const Tile& tile,
                                               int channel) const {
-  int first = spans_.front().first();
-  const int cols = spans_.back().end() - first;
-  int next = channel + kernels_.strip_channels;
-  if (next >= tile.channels) {
-    first = spans_.back().end() % problem.k();
-    if (first > 0 || next >= problem.n() - tile.first_channel) next = 0;
-  }
+  const At next = panel_.strip_after(problem, tile, channel + kernels_.strip_channels);
+  const auto first = static_cast<int>(next.col);
+  const int cols = panel_.end() - panel_.first();
   const RowSource weights(problem.b);
   const int neighbours = weights.has_neighbouring_cols() ? std::min(cols, problem.k() - first) : 1;
-  return {weights.rows(tile.first_channel + next, kernels_.strip_channels, first),
+  return {weights.rows(static_cast<int>(next.row), kernels_.strip_channels, first),
           weights.bytes(neighbours)};
 }
 
@@ -103,7 +65,7 @@ void VectorDotProducts<Sum>::multiply_strip(const Problem& problem, const Tile& 
     scales.at(i) = {problem.b, n + i};
   }
   const TokenSpan* tokens = panel_.data();
-  for (const Span& span : spans_) {
+  for (const Span& span : panel_.spans()) {
     const Rows codes = span.rows_of(weights, n, channels, kLaneCodes, gathered_);
     kernels_.widen_weights(codes, span.cols(), strip_[0], upcoming);
     for (std::size_t i = 0; kIsScaled && i < span.segments().size(); ++i) {

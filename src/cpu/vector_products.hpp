@@ -10,9 +10,9 @@
 #include "cpu/backend.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/scratch.hpp"
-#include "cpu/span.hpp"
 #include "cpu/tile_sums.hpp"
 #include "cpu/tiles.hpp"
+#include "cpu/token_panel.hpp"
 
 namespace octavo::cpu {
 
@@ -30,16 +30,13 @@ class VectorDotProducts {
  private:
   static constexpr bool kIsScaled = std::is_floating_point_v<Sum>;
 
-  void widen_panel(const Problem& problem, const Tile& tile, int k);
   Lookahead strip_after(const Problem& problem, const Tile& tile, int channel) const;
   void multiply_strip(const Problem& problem, const Tile& tile, int channel);
 
   const DotKernels& kernels_;
-  int panel_spans_;
-  Scratch<TokenSpan> panel_;
+  TokenPanel panel_;
   Scratch<WeightSpan> strip_;
   TileSums<Sum> sums_;
-  std::vector<Span> spans_;
   std::vector<std::uint8_t> gathered_;
 };
 

@@ -30,6 +30,9 @@ void run(const Int8Step<Gating>&, const Context&) { absent(); }
 void run(const Int8Step<Norming>&, const Context&) { absent(); }
 void run(const DispatchStep&, const Context&) { absent(); }
 void run(const CombineStep&, const Context&) { absent(); }
+void run(const records::ChooseChannelScales&, const Context&) { absent(); }
+void run(const records::FillRecords&, const Context&) { absent(); }
+void run(const records::EmptyRecords&, const Context&) { absent(); }
 void matmul(const Problem&, const plan::Plan&, std::byte*, const Context&) { absent(); }
 // NOLINTEND(readability-named-parameter)
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <span>
 
+#include "format/repack.hpp"
 #include "octavo/context.hpp"
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
@@ -42,6 +43,9 @@ void run(const Int8Step<Gating>& step, const Context& context);
 void run(const Int8Step<Norming>& step, const Context& context);
 void run(const DispatchStep& step, const Context& context);
 void run(const CombineStep& step, const Context& context);
+void run(const records::ChooseChannelScales& pass, const Context& context);
+void run(const records::FillRecords& pass, const Context& context);
+void run(const records::EmptyRecords& pass, const Context& context);
 /// For a plan that is not the host's. Only the slow kernel is ever given an empty K.
 void matmul(const Problem& problem, const plan::Plan& plan, std::byte* workspace,
             const Context& context);

@@ -19,6 +19,8 @@ struct Description {
   DType byte_tokens;  ///< The 8-bit type that holds every code's value, and so can multiply it.
   /// The channels whose codes are interleaved. With 1 they lie in plain rows, of any strides.
   int pack_rows = 1;
+  /// Whether codes and their groups' scales lie together, as records.hpp says.
+  bool has_records = false;
   /// The integer scales and zeros that a channel has for every 128 values of K, in bytes.
   int group_bytes = 0;
   bool has_zeros = false;  ///< Whether it allows a float zero for each channel.

@@ -8,20 +8,22 @@
 #include <tuple>
 
 #include "format/description.hpp"
+#include "format/e2m1.hpp"
 #include "format/fp8.hpp"
 #include "format/int8.hpp"
 #include "format/qserve.hpp"
+#include "format/uint4.hpp"
 #include "numeric/host_device.hpp"
 #include "numeric/view.hpp"
 
 namespace octavo {
 
-enum class detail::Format : std::uint8_t { fp8, int8, qserve };
+enum class detail::Format : std::uint8_t { fp8, int8, qserve, uint4, e2m1 };
 
 namespace format {
 
 /// In the order of `Format`.
-using Table = std::tuple<Fp8Codes, Int8Codes, QServeCodes>;
+using Table = std::tuple<Fp8Codes, Int8Codes, QServeCodes, Uint4Codes, E2m1Codes>;
 inline constexpr std::size_t kCount = std::tuple_size_v<Table>;
 
 template <Format kFormat>
@@ -34,7 +36,7 @@ constexpr const Description& description_of(Format format) {
   return kDescriptions.at(static_cast<std::size_t>(format));
 }
 
-/// A code's value, before any float scale. This is the slow way, which serves every format.
+/// A code's value, before the scales of `Weights`. This is the slow way, which serves every format.
 template <std::size_t kIndex = 0>
 OCTAVO_HOST_DEVICE float value_of(const Weights& weights, std::int64_t n, std::int64_t k) {
   if constexpr (kIndex + 1 < kCount) {

@@ -82,4 +82,14 @@ using Fp8 = Minifloat<std::uint8_t, 3, 7, false>;
 using Fp16 = Minifloat<std::uint16_t, 10, 15, true>;
 using Bf16 = Minifloat<std::uint16_t, 7, 127, true>;
 
+/// An exponent alone. There is no zero, and byte 0 is a subnormal in fp32.
+struct E8m0 {
+  static constexpr std::uint8_t kNan = 0xFF;
+
+  OCTAVO_HOST_DEVICE static float decode(std::uint8_t code) {
+    if (code == kNan) return from_bits(kFp32Magnitude);
+    return from_bits(code == 0 ? 1U << (kFp32MantissaBits - 1) : code << kFp32MantissaBits);
+  }
+};
+
 }  // namespace octavo

@@ -1,6 +1,7 @@
 // The instructions that decoders are made of, with their equivalents for hosts.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
@@ -48,6 +49,39 @@ struct Pairs {
 #endif
   }
 
+  /// The low half for an index of 0, and the high for 1.
+  OCTAVO_HOST_DEVICE static float value(std::uint32_t pair, int index) {
+    const auto half = static_cast<std::uint16_t>(pair >> 16 * index);
+#ifdef __CUDA_ARCH__
+    if constexpr (!kIsBf16) {
+      float wide;
+      asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(half));
+      return wide;
+    }
+#endif
+    return Half::decode(half);
+  }
+
+  /// That half in both places. As an operand of the calls below, it costs no instruction.
+  OCTAVO_HOST_DEVICE static std::uint32_t twice(std::uint32_t pair, int index) {
+#ifdef __CUDA_ARCH__
+    if (index == 0) {
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+    } else {
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }"
+          : "+r"(pair));
+    }
+    return pair;
+#else
+    return (pair >> 16 * index & 0xFFFF) * 0x0001'0001;
+#endif
+  }
+
+  OCTAVO_HOST_DEVICE static std::uint32_t add(std::uint32_t a, std::uint32_t b) {
+    constexpr std::uint32_t kOnes = kIsBf16 ? 0x3F80'3F80 : 0x3C00'3C00;
+    return fma(a, kOnes, b);
+  }
+
   OCTAVO_HOST_DEVICE static std::uint32_t subtract(std::uint32_t a, std::uint32_t b) {
     constexpr std::uint32_t kMinusOnes = kIsBf16 ? 0xBF80'BF80 : 0xBC00'BC00;
     return fma(b, kMinusOnes, a);
@@ -67,6 +101,41 @@ OCTAVO_HOST_DEVICE std::uint32_t masked_or(std::uint32_t word, std::uint32_t mas
   return word;
 #else
   return (word & mask) | bits;
+#endif
+}
+
+/// The bits of `first` that are in the mask, and the others of `second`, in one instruction.
+OCTAVO_HOST_DEVICE std::uint32_t selected(std::uint32_t mask, std::uint32_t first,
+                                          std::uint32_t second) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0xE2;" : "+r"(first) : "r"(mask), "r"(second));
+  return first;
+#else
+  return (first & mask) | (second & ~mask);
+#endif
+}
+
+/// The distance between each byte of one word and that of the other.
+OCTAVO_HOST_DEVICE std::uint32_t byte_distances(std::uint32_t first, std::uint32_t second) {
+#ifdef __CUDA_ARCH__
+  return __vabsdiffu4(first, second);
+#else
+  std::uint32_t result = 0;
+  for (int shift = 0; shift < 32; shift += 8) {
+    const std::uint32_t one = first >> shift & 0xFF;
+    const std::uint32_t other = second >> shift & 0xFF;
+    result |= (one > other ? one - other : other - one) << shift;
+  }
+  return result;
+#endif
+}
+
+/// The larger of each half of one word and that of the other, as unsigned integers.
+OCTAVO_HOST_DEVICE std::uint32_t larger_halves(std::uint32_t first, std::uint32_t second) {
+#ifdef __CUDA_ARCH__
+  return __vmaxu2(first, second);
+#else
+  return std::max(first & 0xFFFF, second & 0xFFFF) | std::max(first >> 16, second >> 16) << 16;
 #endif
 }
 

@@ -12,13 +12,13 @@
 namespace octavo {
 
 OCTAVO_HOST_DEVICE constexpr int size_of(DType dtype) {
-  if (dtype == DType::fp8 || dtype == DType::int8) return 1;
+  if (dtype == DType::fp8 || dtype == DType::int8 || dtype == DType::e8m0) return 1;
   if (dtype == DType::int64) return 8;
   return dtype == DType::fp32 || dtype == DType::int32 ? 4 : 2;
 }
 
 inline const char* name_of(DType dtype) {
-  constexpr std::array kNames = {"fp8", "bf16", "fp16", "fp32", "int32", "int64", "int8"};
+  constexpr std::array kNames = {"fp8", "bf16", "fp16", "fp32", "int32", "int64", "int8", "e8m0"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < kNames.size() ? kNames.at(index) : "an unknown type";
 }

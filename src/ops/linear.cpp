@@ -42,8 +42,12 @@ Matrix writable(const ConstMatrix& matrix) {
 std::size_t Linear::workspace_bytes(const ConstMatrix& x, const Weight& weight,
                                     const MatmulOptions& options) {
   check_floats({"x"}, x);
-  check_block({"weight", "block"}, weight.parts().block);
-  return options.input_format == InputFormat::none ? 0 : scratch_for(x, weight.parts()).bytes();
+  const Weights& weights = weight.parts();
+  check_block({"weight", "block"}, weights.block);
+  const bool may_quantize = options.input_format
+                                ? options.input_format != InputFormat::none
+                                : !format::description_of(weights.format).has_records;
+  return may_quantize ? scratch_for(x, weights).bytes() : 0;
 }
 
 Linear::Linear(const ConstMatrix& x, const Weight& weight, const Matrix& out,

@@ -112,9 +112,11 @@ std::optional<DType> permitted_type(std::optional<InputFormat> wanted, const Wei
   if (wanted && *wanted > InputFormat::int8) {
     refuse({"input_format"}, "expected none, fp8 or int8, got ", static_cast<int>(*wanted));
   }
-  const DType type = format::description_of(weights.format).byte_tokens;
+  const format::Description& description = format::description_of(weights.format);
+  const DType type = description.byte_tokens;
   const InputFormat own = type == DType::int8 ? InputFormat::int8 : InputFormat::fp8;
-  if (wanted.value_or(own) != own || weights.scales.cols == 0) return std::nullopt;
+  const InputFormat usual = description.has_records ? InputFormat::none : own;
+  if (wanted.value_or(usual) != own || weights.scales.cols == 0) return std::nullopt;
   if (own == InputFormat::int8 && !allows_exact_sums(weights)) return std::nullopt;
   return type;
 }

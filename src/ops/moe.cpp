@@ -107,7 +107,7 @@ void Moe::check_shapes() const {
   check_depth("gate_up", gate_up.b, x_.cols);
   if (gate_up.n() % 2 != 0)
     refuse({"gate_up"}, "expected an even number of rows, got ", gate_up.n());
-  check_shape({"down"}, down.b.codes, x_.cols, gate_up.n() / 2);
+  check_shape({"down"}, {nullptr, DType::int8, down.n(), down.k()}, x_.cols, gate_up.n() / 2);
   if (down.experts() != gate_up.experts()) {
     refuse({"down"}, "expected ", gate_up.experts(), " experts like gate_up, got ", down.experts());
   }

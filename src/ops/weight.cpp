@@ -5,6 +5,7 @@
 #include "numeric/int8.hpp"
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
+#include "ops/four_bit.hpp"
 #include "plan/groups.hpp"
 
 namespace octavo {
@@ -93,6 +94,12 @@ Weights check_rows(std::string_view name, Weights weights) {
   return weights;
 }
 
+Weights check_first(std::string_view name, const Weights& weights) {
+  const format::Description& description = format::description_of(weights.format);
+  if (description.has_records) return check_records(name, weights);
+  return description.is_packed() ? check_packs(name, weights) : check_rows(name, weights);
+}
+
 }  // namespace
 
 ConstMatrix with_plausible_stride(ConstMatrix codes) {
@@ -112,24 +119,24 @@ Weight weight_of(const Experts& experts) {
 Weights check_matrix(std::string_view name, const Weight& weight) {
   const Weights& weights = weight.parts();
   if (weights.is_stack) refuse({name}, "expected one matrix, got a stack of ", weights.experts);
-  return format::description_of(weights.format).is_packed() ? check_packs(name, weights)
-                                                            : check_rows(name, weights);
+  return check_first(name, weights);
 }
 
 Weights check_stack(std::string_view name, const Weight& weight) {
   Weights weights = weight.parts();
   if (!weights.is_stack) refuse({name}, "expected a stack of experts, got one matrix");
-  if (const auto& description = format::description_of(weights.format); description.is_packed()) {
-    refuse({name}, "expected experts with 8-bit codes, got ", description.name);
+  if (const auto& description = format::description_of(weights.format);
+      description.is_packed() && !description.has_records) {
+    refuse({name}, "expected experts in a format that can be stacked, got ", description.name);
   }
   if (weights.experts < 0 || weights.experts > plan::kMaxExperts) {
     refuse({name}, "expected at most ", plan::kMaxExperts, " experts, got ", weights.experts);
   }
   if (weights.experts == 0) {  // There is a shape to check, but no data, and none will be read.
-    static constexpr float kStandIn = 0;
+    alignas(16) static constexpr float kStandIn = 0;
     weights.codes.data = weights.scales.data = &kStandIn;
   }
-  return check_rows(name, weights);
+  return check_first(name, weights);
 }
 
 void check_depth(std::string_view name, const Weights& weights, std::int64_t k) {

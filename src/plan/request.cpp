@@ -59,6 +59,9 @@ Request Request::of(const Problem& problem, const Target& target) {
           .k = problem.k(),
           .block_rows = static_cast<int>(problem.b.block.rows),
           .block_cols = static_cast<int>(problem.b.block.cols),
+          .records = problem.operands().description().has_records ? records::layout_of(problem.b)
+                                                                  : records::Layout{},
+          .has_close_scales = problem.b.four_bit.has_close_scales,
           .experts = problem.b.is_stack ? std::max(problem.experts(), 1) : 0,
           .sms = capped ? problem.max_sms : target.sm_count,
           .capped = capped,

@@ -19,6 +19,8 @@ struct Request {
   int k = 0;
   int block_rows = 0;  ///< The weights' block.
   int block_cols = 0;
+  records::Layout records;  ///< In formats that have any.
+  bool has_close_scales = false;
   int experts = 0;  ///< Those who share the `m` rows in grouped work, or else 0.
   int sms = 0;      ///< How many may be used.
   bool capped = false;

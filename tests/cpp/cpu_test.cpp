@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <csignal>
 #include <cstdint>
 #include <numeric>
@@ -116,6 +117,11 @@ class EachIsa : public testing::TestWithParam<CpuIsa> {
     return {data, dtype, rows, cols};
   }
 
+  Matrix blank(Matrix shape) {
+    shape.data = buffers_.emplace_back(shape.rows * shape.cols * size_of(shape.dtype)).data();
+    return shape;
+  }
+
   Matrix powers_of_two(std::int64_t rows, std::int64_t cols) {
     return filled(DType::fp32, rows, cols, [&] { return static_cast<float>(up_to(2)); });
   }
@@ -128,8 +134,7 @@ class EachIsa : public testing::TestWithParam<CpuIsa> {
   /// From -7 to 7, so that no sum is rounded. Every fourth matrix lies column by column.
   Matrix small_integers(DType dtype, std::int64_t rows, std::int64_t cols) {
     if (dtype == DType::int8) return maybe_transposed(bytes(rows, cols, -7, 15));
-    const Matrix matrix{buffers_.emplace_back(rows * cols * size_of(dtype)).data(), dtype, rows,
-                        cols};
+    const Matrix matrix = blank({nullptr, dtype, rows, cols});
     for (std::int64_t i = 0; i < rows * cols; ++i) {
       reference::store(matrix, i / cols, i % cols, static_cast<float>(up_to(15) - 8));
     }
@@ -161,6 +166,40 @@ class EachIsa : public testing::TestWithParam<CpuIsa> {
       problem.bias = powers_of_two(1, n);
       expect_the_references_result(problem);
     }
+  }
+
+  /// Any codes and zeros. `scale()` makes each group's scale, or its byte in the 8-bit types.
+  Weights four_bit(const FourBitFormat& format, int n, int k, auto scale) {
+    const DType type = format.scale_type;
+    const auto groups = ceil_div<std::int64_t>(k, format.group_size);
+    FourBit stored{bytes(n, ceil_div(k, 2), -128, 256), blank({nullptr, type, n, groups})};
+    for (std::int64_t i = 0; i < n * groups; ++i) {
+      if (size_of(type) == 1) {
+        static_cast<std::uint8_t*>(stored.scales.data)[i] = static_cast<std::uint8_t>(scale());
+      } else {
+        reference::store(stored.scales, i / groups, i % groups, static_cast<float>(scale()));
+      }
+    }
+    if (format.has_zeros) stored.zeros = bytes(n, groups, 0, 16);
+    if (type == DType::fp8) stored.global_scales = powers_of_two(n, 1);
+    const Repacked shapes = repacked_shapes(format, n, k);
+    const Repacked out{blank(shapes.records), blank(shapes.channel_scales)};
+    return ops::check_matrix("b", repack(format, k, stored, out));
+  }
+
+  /// Scales have so few bits that no sum is rounded.
+  void expect_the_references_result(const FourBitFormat& format, DType tokens, int m, int n,
+                                    int k) {
+    SCOPED_TRACE(testing::Message()
+                 << name_of(tokens) << " by " << name_of(format.scale_type) << " scales for each "
+                 << format.group_size << ", zeros " << format.has_zeros);
+    const Weights b = four_bit(format, n, k, [&] {
+      if (format.scale_type == DType::e8m0) return 125 + up_to(3);
+      return format.scale_type == DType::fp8 ? 0x30 + 4 * up_to(4) : up_to(7) - 4;
+    });
+    Tokens a{{small_integers(tokens, m, k), {}, {1, k}}};
+    if (tokens == DType::fp8) a.scales = powers_of_two(m, 1);
+    expect_the_references_result({a, b, {}, powers_of_two(1, n)});
   }
 
   /// As one problem, and with its rows in two groups.
@@ -308,6 +347,80 @@ TEST_P(EachIsa, MultipliesW4A8WithinItsBuffers) {
                                   ops::check_matrix("b", Weight::qserve(weight)),
                                   {},
                                   {}});
+  }
+}
+
+constexpr std::array kRecordTokens = {DType::fp8, DType::bf16, DType::fp16, DType::fp32};
+
+/// One for each layout of a record, and groups that are no power of two.
+std::vector<FourBitFormat> four_bit_formats() {
+  std::vector formats = {FourBitFormat::mxfp4(), FourBitFormat::nvfp4()};
+  for (const DType type : {DType::bf16, DType::fp16, DType::fp32}) {
+    for (const int group_size : {16, 32, 48, 64, 128, 384, 9999}) {
+      formats.push_back(FourBitFormat::int4(group_size, type, false));
+      formats.push_back(FourBitFormat::int4(group_size, type, true));
+    }
+  }
+  return formats;
+}
+
+TEST_P(EachIsa, MultipliesRecordsWithinTheirBuffers) {
+  for (const FourBitFormat& format : four_bit_formats()) {
+    for (const DType tokens : kRecordTokens) {
+      const int k = up_to(4) == 1 ? 16 * up_to(40) : up_to(640);
+      expect_the_references_result(format, tokens, up_to(14), up_to(70), k);
+    }
+  }
+}
+
+TEST_P(EachIsa, MultipliesRecordsInSeveralTilesAndPanels) {
+  expect_the_references_result(FourBitFormat::nvfp4(), DType::fp8, 270, 17, 1100);
+  expect_the_references_result(FourBitFormat::mxfp4(), DType::bf16, 3, 600, 300);
+  expect_the_references_result(FourBitFormat::int4(128, DType::fp16, true), DType::fp16, 60, 70,
+                               1300);
+}
+
+/// The tokens are an identity matrix, so each result is one weight.
+TEST_P(EachIsa, KeepsTheValueOfEveryCodeAndScale) {
+  constexpr int kCols = 128;
+  const auto expect_values = [&](const FourBitFormat& format, auto scale) {
+    const Weights b = four_bit(format, 128, kCols, scale);
+    for (const DType tokens : {DType::bf16, DType::fp32}) {
+      const Matrix x = blank({nullptr, tokens, kCols, kCols});
+      for (int i = 0; i < kCols; ++i) reference::store(x, i, i, 1);
+      expect_the_references_result({{{x, {}, {1, kCols}}}, b, {}, {}});
+    }
+  };
+  int count = 0;
+  expect_values(FourBitFormat::nvfp4(), [&] { return count++ % 127; });
+  expect_values(FourBitFormat::mxfp4(), [&] { return count++ / 2 % 253; });
+  for (const DType type : {DType::bf16, DType::fp16, DType::fp32}) {
+    expect_values(FourBitFormat::int4(16, type, true), [&] {
+      return std::ldexp(static_cast<float>(up_to(1 << 24) - (1 << 23)), -8 - up_to(40));
+    });
+  }
+}
+
+TEST_P(EachIsa, GivesARowTheSameBitsInAnyBatchOfRecords) {
+  constexpr int kRows = 140;
+  constexpr int kChannels = 20;
+  constexpr int kCols = 1500;
+  const auto any = [&] { return static_cast<float>(up_to(2001) - 1001) / 999; };
+  const Weights b = four_bit(FourBitFormat::int4(64, DType::fp32, true), kChannels, kCols, any);
+  for (const DType tokens : {DType::bf16, DType::fp16}) {
+    const Matrix x = blank({nullptr, tokens, kRows, kCols});
+    for (int i = 0; i < kRows * kCols; ++i) reference::store(x, i / kCols, i % kCols, any());
+    const auto first_row = [&](int m) {
+      std::vector<float> results(std::size_t{kChannels} * m);
+      const Problem problem{{{slice_rows(x, 0, m), {}, {1, kCols}}},
+                            b,
+                            {results.data(), DType::fp32, m, kChannels},
+                            {}};
+      matmul({&problem, 1}, Host(GetParam(), {}));
+      results.resize(kChannels);
+      return results;
+    };
+    for (const int m : {2, 4, 5, kRows}) EXPECT_EQ(first_row(m), first_row(1)) << m << " rows";
   }
 }
 

@@ -13,7 +13,7 @@
 namespace octavo::format {
 namespace {
 
-static_assert(kCount == 3, "A new format needs a test of its codes in this file.");
+static_assert(kCount == 5, "A new format needs a test of its codes in this file.");
 
 /// A sign, four bits of exponent with a bias of 7, and three of mantissa. All ones is NaN.
 float e4m3_value(int code) {

@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "four_bit_problems.hpp"
 #include "plan/plan.hpp"
 #include "plan/sm80/cost_model.hpp"
 #include "plan/work_index.hpp"
@@ -53,7 +54,10 @@ void for_each_request(auto visit) {
     const auto [rows, cols] = kBlocks.at(random() % kBlocks.size());
     const Block block{std::min<std::int64_t>(rows, n),
                       kernel.scaling == Scaling::epilogue ? k : std::min<std::int64_t>(cols, k)};
-    Problem problem = Problem::of_shape(m, n, k, block, kernel.operands);
+    const format::Operands& operands = kernel.operands;
+    Problem problem = operands.description().has_records
+                          ? four_bit_problem(m, n, k, draw_format(operands, random), operands)
+                          : Problem::of_shape(m, n, k, block, operands);
     problem.batch_invariant = random() % 4 == 0;
     problem.max_sms = random() % 3 == 0 ? up_to(7) : 0;
     problem.b.is_stack =
@@ -78,6 +82,10 @@ void check_fit(const Request& request, const Choice& choice, int blocks) {
   EXPECT_EQ((layout.ring_offset | layout.stage_bytes | layout.weight_bytes) % kBankBytes, 0);
   EXPECT_GE(layout.scheduler_offset, layout.ring_offset + layout.ring_bytes);
   EXPECT_EQ(layout.scheduler_offset % 16, 0);
+  if (request.operands.description().has_records) {
+    EXPECT_GE(layout.weight_bytes, kWarpChannels / records::kRows * request.records.bytes());
+    EXPECT_EQ(layout.stage_scales, 0);  // Or the epilogue would leave out the channels' scales.
+  }
   // The slice's warps load every token, in the turns that were compiled.
   EXPECT_GE(layout.turns * choice.slice_warps, kernel.fragments());
   EXPECT_LE(layout.turns, kernel.turns(kernel.least_slice_warps()));
@@ -90,9 +98,10 @@ void check_arithmetic(const Request& request, const Choice& choice) {
   EXPECT_EQ(kernel.operands, request.operands);
   EXPECT_NE(kernel.work, request.is_grouped() ? Work::dense : Work::grouped);
   EXPECT_LE(choice.split, ceil_div(request.k, kernel.depth()));
-  EXPECT_THAT(choice.stage_scales, testing::AnyOf(0, 1, 2, 4));
+  EXPECT_THAT(choice.stage_scales(), testing::AnyOf(0, 1, 2, 4));
   // One scale serves each share of a stage, or else all of K.
-  const int share = choice.stage_scales == 0 ? request.k : kernel.depth() / choice.stage_scales;
+  const int scales = choice.stage_scales();
+  const int share = scales == 0 ? request.k : kernel.depth() / scales;
   EXPECT_TRUE(request.values_share_scale(share));
   EXPECT_TRUE(request.channels_share_scale(kernel.channels_per_scale));
 }
@@ -163,7 +172,7 @@ TEST(Sm80Planner, AddsFloatsInOneOrderUnderBatchInvariant) {
     request.m = 7 * request.m + 1;
     for (const Launch& launch : launches_for(request)) {
       const Choice& other = launch.choice;
-      EXPECT_TRUE(other.split == 1 && other.stage_scales == chosen.stage_scales &&
+      EXPECT_TRUE(other.split == 1 && other.stage_scales() == chosen.stage_scales() &&
                   other.shape().mainloop == chosen.shape().mainloop &&
                   other.shape().scaling == chosen.shape().scaling)
           << describe(launch);

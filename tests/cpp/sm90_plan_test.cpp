@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+#include "four_bit_problems.hpp"
 #include "plan/plan.hpp"
 
 namespace octavo::plan::sm90 {
@@ -49,6 +50,9 @@ void for_each_request(auto visit) {
     Problem problem =
         problem_for(m, n, k, shape.operands,
                     {std::min<std::int64_t>(rows, n), std::min<std::int64_t>(cols, k)});
+    if (shape.has_records()) {
+      problem = four_bit_problem(m, n, k, draw_format(shape.operands, random), shape.operands);
+    }
     if (shape.quantizes) problem.a.source = {nullptr, DType::bf16, m, k};
     problem.batch_invariant = random() % 4 == 0;
     problem.max_sms = random() % 3 == 0 ? up_to(7) : 0;
@@ -150,7 +154,11 @@ void check_layout(const Launch& launch) {
   const SharedLayout layout = launch.layout();
   EXPECT_LE(layout.bytes, kMaxSharedBytes);
   EXPECT_GE(layout.stages, 2);
-  EXPECT_EQ((stage_bytes(launch.shape()) | layout.staging_offset) % 1024, 0);
+  EXPECT_EQ((layout.stage_bytes | layout.staging_offset) % 1024, 0);
+  const KernelShape& shape = launch.shape();
+  EXPECT_GE(layout.stage_bytes, shape.tokens * shape.token_row_bytes() +
+                                    shape.channels * shape.weight_row_bytes() +
+                                    shape.channels / records::kRows * launch.records.group_bytes);
   EXPECT_EQ(layout.slots_offset % 256, 0);
   EXPECT_EQ((layout.inbox_offset | layout.barriers_offset | layout.factors_offset) % 16, 0);
 }
@@ -167,7 +175,9 @@ TEST(Sm90Planner, OffersOnlyLaunchesThatFitAndObeyTheOptions) {
       EXPECT_GT(request.target.clusters.at(launch.cluster() - 1), 0);
       EXPECT_TRUE(!request.capped || launch.blocks <= request.sms);
       EXPECT_TRUE(request.may_split() || launch.split * launch.shape().slices == 1);
-      EXPECT_EQ(launch.shape().k_per_scale, launches.front().shape().k_per_scale);
+      // Records' scales join the weights, so there the sums' order does not depend on the step.
+      EXPECT_TRUE(launch.shape().k_per_scale == launches.front().shape().k_per_scale ||
+                  (launch.shape().has_records() && !launch.shape().promotes()));
       EXPECT_TRUE(std::isnormal(launch.microseconds));
     }
   });
@@ -245,6 +255,31 @@ TEST(Planner, SaysWhyItTakesTheSlowPath) {
 TEST(Planner, TakesAnSm80KernelForWhatNoSm90KernelMultiplies) {
   const Problem problem = problem_for(4, 64, 256, {Format::fp8, DType::bf16}, {1, 16});
   EXPECT_THAT(describe(best_plan(problem, kH100)), testing::StartsWith("sm80"));
+}
+
+TEST(Sm90Planner, MultipliesRecordsByFp8OnlyWhereOneScaleServesEach) {
+  const auto is_offered = [](Format codes, const FourBitFormat& format) {
+    const Problem problem = four_bit_problem(256, 512, 1024, format, {codes, DType::fp8});
+    return !launches_for(Request::of(problem, kH100)).empty();
+  };
+  EXPECT_TRUE(is_offered(Format::uint4, FourBitFormat::int4(128, DType::fp16, true)));
+  EXPECT_FALSE(is_offered(Format::uint4, FourBitFormat::int4(64, DType::fp16, true)));
+  EXPECT_FALSE(is_offered(Format::e2m1, FourBitFormat::nvfp4()));
+  FourBitFormat mxfp4 = FourBitFormat::mxfp4();
+  EXPECT_FALSE(is_offered(Format::e2m1, mxfp4));
+  mxfp4.has_close_scales = true;
+  EXPECT_TRUE(is_offered(Format::e2m1, mxfp4));
+}
+
+TEST(Sm90Planner, LeavesNoRoomToDealALongLaunchOfRecordsUnevenly) {
+  const Problem problem =
+      four_bit_problem(1, 16384, 4096, FourBitFormat::nvfp4(), {Format::e2m1, DType::bf16});
+  const std::vector<Launch> launches = launches_for(Request::of(problem, kH100));
+  const auto launch = std::ranges::find_if(
+      launches, [](const Launch& each) { return each.shape().tokens == 8 && each.split == 1; });
+  ASSERT_NE(launch, launches.end());
+  EXPECT_EQ(launch->blocks, 256);
+  EXPECT_EQ(kSharedBytesPerSm / (launch->layout().bytes + kReservedBytesPerBlock), 2);
 }
 
 TEST(Sm90Planner, HandlesTheLargestExtents) {

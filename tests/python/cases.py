@@ -7,25 +7,30 @@ import torch
 import octavo
 from formats import Data, draw_scales, draw_values
 from octavo._plans import all_plans
-from support import FP8, integer_bias, scales_shape, values
+from octavo._weight import FourBitWeight
+from support import FP8, input_width, integer_bias, scales_shape, stored_parts, values
 
 
 def map_tensors(operand, change, only=None):
-    """The operand with each tensor changed, which no constructor then checks or copies."""
+    """The operand with each tensor changed, which no constructor then checks or copies.
+
+    A repacked weight is made again from its changed stored form.
+    """
     if isinstance(operand, torch.Tensor):
         return change(operand)
-    result = copy.copy(operand)
-    for name, value in vars(operand).items():
+    is_repacked = isinstance(operand, FourBitWeight)
+    parts = stored_parts(operand) if is_repacked else vars(result := copy.copy(operand))
+    for name, value in parts.items():
         if isinstance(value, torch.Tensor) and only in (None, name):
-            vars(result)[name] = change(value)
-    return result
+            parts[name] = change(value)
+    return octavo.Weight(**parts) if is_repacked else result
 
 
 def released(weight):
     """The weight in a type whose layers always quantise their inputs, if it has one."""
     if not isinstance(weight, octavo.Weight):
         return weight
-    if weight.codes.dtype == FP8:
+    if weight.format == "fp8":
         return octavo.QuantizedTensor(weight.codes, weight.scales, weight.block)
     return None
 
@@ -47,7 +52,7 @@ class Case:
         self.bias = None if bias is None else integer_bias(n, device, bias)
         self.a = draw_values((m, k), row.inputs, data, device)
         if row.inputs == FP8:
-            block = (1, self.b.block[1])
+            block = (1, input_width(self.b))
             scales = draw_scales(scales_shape(m, k, block), FP8, data, device)
             self.a = octavo.QuantizedTensor(self.a, scales, block)
         elif row.inputs == torch.int8:
@@ -66,11 +71,18 @@ class Case:
         Every other token is zero in every other block, so that large scales cannot hide the errors
         of small ones.
         """
-        for name in ("scales", "zeros"):
-            if (stored := getattr(self.b, name, None)) is not None:
-                grid = stored.view(len(stored), -1)
-                turn = torch.arange(len(grid))[:, None] + torch.arange(grid.shape[1])
-                grid *= torch.tensor(factors)[turn % len(factors)].to(grid.device)
+
+        def in_turn(grid):
+            turn = torch.arange(len(grid))[:, None] + torch.arange(grid.shape[1])
+            return torch.tensor(factors)[turn % len(factors)].to(grid.device)
+
+        if self.row.format.has_records:
+            self.b = self.row.format.rescaled(self.b, in_turn(self.b.scales))
+        else:
+            for stored in (self.b.scales, getattr(self.b, "zeros", None)):
+                if stored is not None:
+                    grid = stored.view(len(stored), -1)
+                    grid *= in_turn(grid)
         if not self.row.format.scales_once:
             inputs = self.a.codes.view(torch.uint8) if self.row.is_quantized else self.a
             for block in inputs.split(self.b.block[1], 1)[::2]:
@@ -79,7 +91,7 @@ class Case:
     def quantize(self, x):
         """As `linear` does for these weights."""
         if self.row.format.byte_type == FP8:
-            return octavo.quantize(x, self.b.block[1])
+            return octavo.quantize(x, input_width(self.b))
         return octavo.quantize_int8(x, sums=self.row.format.has_zeros)
 
     @property

@@ -63,6 +63,9 @@ def cpu_isa(request, monkeypatch):
 
 @pytest.fixture(params=GPU_BACKENDS)
 def gpu_backend(request, monkeypatch):
+    row = request.node.callspec.params.get("row")
+    if row is not None and row.is_tuned_on_sm90_alone and request.param != "sm90":
+        pytest.skip("only sm90 has a tuned kernel for these types")
     return _force(request.param, monkeypatch)
 
 

@@ -7,8 +7,17 @@ import torch
 from torch.nn.functional import silu
 
 import octavo
+from formats import FourBit
 from octavo import QuantizedTensor
-from support import expected_quantization, integers, product, rows_of, scales_shape, values
+from support import (
+    expected_quantization,
+    input_width,
+    integers,
+    product,
+    rows_of,
+    scales_shape,
+    values,
+)
 
 LAYOUTS = ["ragged", "offsets", "ends", "masked", "row_ids"]
 # Each is the format and the block of a stack of experts. `None` stands for a whole axis.
@@ -19,6 +28,10 @@ STACKS = {
     "int8-channel": ("int8", (1, None)),
     "int8-tensor": ("int8", (None, None)),
     "int8-1x128": ("int8", (1, 128)),
+    "int4-32": ("int4", (1, 32)),
+    "int4-128": ("int4", (1, 128)),
+    "mxfp4": ("mxfp4", (1, 32)),
+    "nvfp4": ("nvfp4", (1, 16)),
 }
 
 
@@ -105,8 +118,12 @@ class Unquantised(Grouped):
     def __init__(self, counts, n, k, device, name, layout="ragged", dtype=torch.bfloat16):
         format, (rows, cols) = STACKS[name]
         super().__init__(counts, n, k, device, layout, (rows or max(n, 1), cols or max(k, 1)))
-        codes = self.b.codes.float().to(torch.int8) if format == "int8" else self.b.codes
-        self.b = octavo.Weight(format, codes, self.b.scales, self.b.block)
+        if format in ("fp8", "int8"):
+            codes = self.b.codes.float().to(torch.int8) if format == "int8" else self.b.codes
+            self.b = octavo.Weight(format, codes, self.b.scales, self.b.block)
+        else:
+            four_bit = FourBit(format, cols, dtype, symmetric=cols == 32)
+            self.b = octavo.Weight(**four_bit.draw_parts(self.b.shape, device))
         self.dtype = dtype
 
     @property
@@ -147,7 +164,7 @@ class Layer:
 
         def project(x, weights, expert, quantizes):
             if quantizes:
-                x = values(expected_quantization(x, (1, weights.block[1])))
+                x = values(expected_quantization(x, (1, input_width(weights))))
             else:
                 x = x.to(self.x.dtype).double()
             return (x @ values(rows_of(weights, expert)).T).to(self.x.dtype)

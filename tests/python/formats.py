@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import octavo
-from support import FLOATS, FP8, scales_shape, spread
+from support import FLOATS, FP8, nibbles, rebuilt, scales_shape, spread, values
 
 TYPE_NAMES = {
     FP8: "fp8",
@@ -33,10 +33,10 @@ def draw_values(shape, dtype, data, device):
         return codes
     if data is Data.EXACT:
         return torch.randint(-7, 8, shape, device=device).float().to(dtype)
-    values = torch.randn(shape, device=device)
+    drawn = torch.randn(shape, device=device)
     if dtype == FP8:
-        values = (values * 160).clamp(-448, 448)
-    return (values.abs() if data is Data.POSITIVE else values).to(dtype)
+        drawn = (drawn * 160).clamp(-448, 448)
+    return (drawn.abs() if data is Data.POSITIVE else drawn).to(dtype)
 
 
 def draw_scales(shape, code_type, data, device):
@@ -57,7 +57,7 @@ class Blocks:
     fuses: bool = False  # Whether an sm90 kernel has to offer to quantise a lone token itself.
 
     takes_halves = True
-    has_zeros = is_packed = False
+    has_zeros = is_packed = has_records = False
 
     @property
     def family(self):
@@ -108,7 +108,7 @@ class QServe:
     family = "qserve"
     byte_type = torch.int8
     takes_bytes = fuses = scales_once = is_packed = True
-    takes_halves = False
+    takes_halves = has_records = False
 
     @property
     def name(self):
@@ -130,6 +130,97 @@ class QServe:
         return (codes.double() - zero_points) * steps, scales, 0
 
 
+@dataclass(frozen=True)
+class FourBit:
+    """INT4, MXFP4 or NVFP4. Only sm90 has tuned kernels that multiply any by FP8 inputs."""
+
+    format: str
+    group_size: int | None
+    scale_type: torch.dtype | None = None  # INT4's.
+    symmetric: bool = True
+    takes_bytes: bool = False
+
+    byte_type = FP8
+    takes_halves = is_packed = has_records = True
+    has_zeros = fuses = False
+
+    @property
+    def family(self):
+        return "uint4" if self.format == "int4" else "e2m1"
+
+    @property
+    def name(self):
+        if self.format != "int4":
+            return self.format
+        zeros = "sym" if self.symmetric else "asym"
+        return f"int4-{self.group_size or 'channel'}-{zeros}-{TYPE_NAMES[self.scale_type]}"
+
+    @property
+    def scales_once(self):
+        return self.group_size is None
+
+    def draw(self, n, k, device, data, _scale_dtype=None):
+        return octavo.Weight(**self.draw_parts((n, k), device, data))
+
+    def draw_parts(self, shape, device, data=Data.EXACT):
+        """The arguments of `Weight`, for a matrix or a stack."""
+
+        def integers(low, high, shape):
+            return torch.randint(low, high + 1, shape, device=device).to(torch.uint8)
+
+        *rows, k = shape
+        size = self.group_size or max(k, 1)
+        groups = (*rows, math.ceil(k / size))
+        is_positive = data is Data.POSITIVE
+        zeros = global_scale = None
+        if self.format == "int4":
+            codes = integers(8 * is_positive, 15, shape)
+            zeros = None if self.symmetric else integers(0, 8 if is_positive else 15, groups)
+            scales = draw_scales(groups, torch.int8, data, device) * 4
+            signs = 1 if is_positive else integers(0, 1, groups) * 2.0 - 1
+            scales = (scales * signs).to(self.scale_type)
+        else:
+            codes = integers(0, 7 if is_positive else 15, shape)
+            scales = integers(124, 126, groups)
+        if self.format == "nvfp4":
+            global_scale = draw_scales(rows, torch.int8, data, device) * 4
+            exact = draw_scales(groups, FP8, Data.EXACT, device).to(FP8)
+            scales = exact if data is Data.EXACT else integers(0, 0x7E, groups).view(FP8)
+        return {
+            "format": self.format, "codes": nibbles(codes), "scales": scales, "block": (1, size),
+            "zeros": zeros, "global_scale": global_scale, "g_idx": None, "shape": tuple(shape),
+        }  # fmt: skip
+
+    def quantize(self, weight):
+        options = {"group_size": self.group_size, "symmetric": self.symmetric}
+        return octavo.quantize_weight(weight, self.format, **options)
+
+    def parts(self, weight):
+        return values(weight), 1, 0
+
+    def rescaled(self, weight, factors):
+        """Times a power of two or zero for each group, as nearly as the scales' type allows."""
+        if self.format == "nvfp4":
+            return rebuilt(weight, global_scale=weight.global_scale * factors[:, 0])
+        if self.format == "mxfp4":
+            exponents = weight.scales + factors.abs().log2().round()
+            return rebuilt(weight, scales=exponents.clamp(min=0).to(torch.uint8))
+        if self.scale_type == torch.float16:
+            factors = factors.sign() * factors.abs().clamp(2**-10, 2**20)
+        return rebuilt(weight, scales=(weight.scales * factors).to(self.scale_type))
+
+
+# By bf16 and by fp16 inputs, these reach each case of each decoder.
+FOUR_BIT = [
+    FourBit("int4", 128, torch.bfloat16, symmetric=False, takes_bytes=True),
+    FourBit("int4", 32, torch.bfloat16),
+    FourBit("int4", 64, torch.float16, symmetric=False),
+    FourBit("int4", 256, torch.float16, takes_bytes=True),
+    FourBit("int4", None, torch.float32, symmetric=False),
+    FourBit("int4", 16, torch.float32, symmetric=False),
+    FourBit("mxfp4", 32, takes_bytes=True),
+    FourBit("nvfp4", 16),
+]
 FORMATS = [
     Blocks(FP8, (128, 128), fuses=True),
     Blocks(FP8, (1, 128)),
@@ -146,6 +237,7 @@ FORMATS = [
     Blocks(torch.int8, (1, 32), takes_bytes=False),
     QServe(has_zeros=False),
     QServe(has_zeros=True),
+    *FOUR_BIT,
 ]
 
 
@@ -153,7 +245,7 @@ FORMATS = [
 class Row:
     """A format, and the type of the inputs that it is multiplied by."""
 
-    format: Blocks | QServe
+    format: Blocks | QServe | FourBit
     inputs: torch.dtype
 
     @property
@@ -179,8 +271,19 @@ class Row:
         return self.is_quantized or (self.inputs != torch.float32 and self.format.takes_halves)
 
     @property
+    def is_tuned_on_sm90_alone(self):
+        return self.format.has_records and self.is_quantized
+
+    @property
+    def permission(self):
+        """The `input_format` that lets a layer quantise its inputs."""
+        return "fp8" if self.format.has_records else None
+
+    @property
     def kind(self):
-        """Rows of one kind differ only in the size of their blocks."""
+        """Rows of one kind differ only in their blocks: in size, or in what a record holds."""
+        if self.format.has_records:
+            return self.operands, self.format.format
         return self.operands, self.format.scales_once, self.format.has_zeros
 
 

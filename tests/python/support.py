@@ -4,10 +4,12 @@ import math
 
 import torch
 
-from octavo import QuantizedTensor
+from octavo import QuantizedTensor, Weight
+from octavo._weight import FourBitWeight
 
 FP8 = torch.float8_e4m3fn
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 
 
 def scales_shape(rows, cols, block):
@@ -46,7 +48,47 @@ def assert_same_bits(got, want):
     torch.testing.assert_close(got.view(bits), want.view(bits).to(got.device), rtol=0, atol=0)
 
 
+def nibbles(codes):
+    """Two to a byte, with even columns in the low halves."""
+    codes = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2)).to(torch.uint8)
+    return codes[..., ::2] + 16 * codes[..., 1::2]
+
+
+def stored_parts(weight):
+    """The arguments that would make this 4-bit weight again."""
+    names = ("format", "codes", "scales", "block", "zeros", "global_scale", "g_idx", "shape")
+    return {name: getattr(weight, name) for name in names}
+
+
+def rebuilt(weight, **changes):
+    return Weight(**stored_parts(weight) | changes)
+
+
+def four_bit_values(format, codes, scales, block, zeros, global_scale, g_idx, shape):
+    columns = torch.arange(shape[-1], device=codes.device)
+    groups = columns // block[1] if g_idx is None else g_idx.long()
+    groups = groups[..., None, :].expand(shape)
+    codes = (codes[..., columns // 2] >> 4 * (columns % 2)) & 15
+    if format == "int4":
+        values = codes.double() - (8 if zeros is None else zeros.gather(-1, groups))
+    else:
+        values = torch.tensor(E2M1, dtype=torch.float64, device=codes.device)[codes]
+    if format == "mxfp4":
+        scales = ((scales.long() + 1023 - 127) << 52).view(torch.float64)
+    values = values * scales.double().gather(-1, groups)
+    if global_scale is None:
+        return values
+    return values * global_scale[(..., *[None] * (len(shape) - global_scale.dim()))]
+
+
+def input_width(weight):
+    """The FP8 inputs that share a scale."""
+    return max(weight.shape[-1], 1) if isinstance(weight, FourBitWeight) else weight.block[1]
+
+
 def values(x):
+    if isinstance(x, FourBitWeight):
+        return four_bit_values(**stored_parts(x))
     return x.codes.double() * spread(x.scales.double(), x.block, x.shape)
 
 
@@ -91,6 +133,12 @@ def integer_bias(n, device, dtype=torch.bfloat16):
 
 
 def rows_of(x, rows):
+    if isinstance(x, FourBitWeight):  # Then `rows` is an expert.
+        parts = stored_parts(x)
+        own = {name: each[rows] for name, each in parts.items() if isinstance(each, torch.Tensor)}
+        if parts["g_idx"] is not None:
+            own["g_idx"] = parts["g_idx"].expand(x.shape[::2])[rows]
+        return Weight(**parts | own | {"shape": x.shape[1:]})
     return QuantizedTensor(x.codes[rows], x.scales[rows], x.block)
 
 

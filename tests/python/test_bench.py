@@ -6,32 +6,38 @@ import json
 import runpy
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import octavo
-from octavo._bench import contenders
+from octavo._bench import contenders, humming
 from octavo._bench.cases import (
     CpuCase,
     DenseCase,
+    FourBitCase,
     GroupedCase,
     LinearCase,
     MoeCase,
     StackCase,
     W4A8Case,
 )
-from octavo._bench.measure import measure
+from octavo._bench.measure import compile_peers, measure
+from octavo._bench.operands import rotation
 from octavo._bench.report import summary
 from octavo._bench.result import Result
 from octavo._bench.schemes import SCHEMES
-from octavo._bench.sets import LINEAR_SCHEMES, benchmark_layers, cases_of, drawn_cases
+from octavo._bench.sets import LINEAR_SCHEMES, benchmark_layers, cases_of, drawn_cases, with_shapes
 from octavo._bench.shapes import BANDS, model_layers
+from octavo._bench.stored import random_stored
 from octavo._cli import main
 from octavo._plans import Plan, all_plans
 
 SWEEP = Path(__file__).parents[2] / "tools" / "sweep_plans.py"
+FOUR_BIT_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme.is_four_bit]
 
 
 def test_bench_writes_json_and_a_plot(tmp_path):
@@ -75,6 +81,20 @@ def test_bench_limits():
     assert DenseCase("", 4096, 4096, 7168).limit_us == pytest.approx(160.35, abs=0.01)
 
 
+def test_bench_limits_count_the_scales_and_zeros_of_four_bit_weights():
+    names = ("int4_bf16", "int4_zeros_bf16", "int4_g32_bf16", "mxfp4_bf16", "nvfp4_bf16")
+    limits = [FourBitCase("", 1, 28672, 4096, name).limit_us for name in names]
+    assert limits == pytest.approx([19.37, 19.51, 21.13, 19.95, 21.13], abs=0.01)
+    assert FourBitCase("", 256, 6144, 4096, "int4_fp8").limit_us == pytest.approx(8.59, abs=0.01)
+
+
+def test_bench_rotates_separate_copies_of_four_bit_weights():
+    weight = random_stored(SCHEMES["int4_zeros_bf16"], 64, 256, torch.device("cpu")).weight()
+    copies = rotation(weight, total=5 * 64 * 256 // 2)
+    assert len({each.repacked.records.data_ptr() for each in copies}) == 5
+    assert torch.equal(octavo.dequantize(copies[-1]), octavo.dequantize(weight))
+
+
 def test_bench_limits_leave_out_idle_experts():
     assert GroupedCase("", (0, 64, 0, 64), 4096, 7168).limit_us == pytest.approx(19.40, abs=0.02)
     limits = [MoeCase("", "", tokens, 2048, 768, 128).limit_us for tokens in (1, 4, 1024)]
@@ -88,6 +108,7 @@ def test_bench_limits_leave_out_idle_experts():
         (W4A8Case("", 3, 64, 256), "matmul"),
         (MoeCase("", "", 11, 256, 128, 9), "moe"),
         *((LinearCase("", 3, 128, 256, scheme), "linear") for scheme in LINEAR_SCHEMES),
+        *((FourBitCase("", 3, 32, 256, scheme), "linear") for scheme in FOUR_BIT_SCHEMES),
     ],
 )
 def test_bench_checks_each_kind_of_case_before_it_times_it(device, case, function, monkeypatch):
@@ -110,6 +131,15 @@ def test_bench_checks_a_stack_of_layers_before_it_times_it(device, form, whole, 
     )
     with pytest.raises(RuntimeError, match="a row is off by"):
         measure(case, [], torch.device(device), use_recorded=False)
+
+
+@pytest.mark.parametrize(("form", "rivals"), [("int4", {"torch_int4"}), ("nvfp4", set())])
+def test_bench_checks_weight_only_cpu_cases(form, rivals, monkeypatch):
+    run = partial(measure, CpuCase("", 3, 64, 256, form), [], torch.device("cpu"), False)
+    assert set(run().live_us) == {"torch_bf16", "torch_fp32", *rivals}
+    monkeypatch.setattr(octavo, "linear", lambda x, w, call=octavo.linear: call(x * 1.1, w))
+    with pytest.raises(RuntimeError, match="a row is off by"):
+        run()
 
 
 @pytest.mark.parametrize("form", ["fp8", "w4a8"])
@@ -139,6 +169,7 @@ def test_bench_keeps_to_one_device(capsys):
         (LinearCase("", 3, 128, 256, "channel"), [], ["cublas_bf16"]),
         (LinearCase("", 3, 128, 256, "int8", "channel"), ["octavo_channel"], ["cublas_bf16"]),
         (LinearCase("", 3, 128, 256, "mxfp8_bf16"), ["torch_bf16"], []),
+        (FourBitCase("", 3, 32, 256, "nvfp4_bf16"), [], ["cublas_bf16"]),
         (MoeCase("", "", 3, 256, 128, 9, beside_bf16=True), ["torch_bf16"], []),
     ],
 )
@@ -153,10 +184,37 @@ def test_bench_scales_recorded_times_by_the_drift_of_their_anchor():
     assert result.recorded_us == {"peer": pytest.approx(result.context_us["cublas_bf16"] / 4)}
 
 
-def test_bench_goes_on_without_a_peer_that_cannot_load(monkeypatch):
+@pytest.mark.parametrize(("factor", "peers"), [(1, ["humming"]), (1.1, [])])
+def test_bench_checks_humming_on_the_same_weights(factor, peers, monkeypatch):
+    def products(x, n, scheme):
+        weight = random_stored(scheme, n, x.shape[1], x.device).weight()
+        return [lambda: octavo.linear(x, weight) * factor]
+
+    monkeypatch.setattr(humming, "products", products)
+    case = FourBitCase("", 3, 32, 256, "mxfp4_bf16")
+    result = measure(case, ["humming"], torch.device("cpu"), use_recorded=False)
+    assert list(result.live_us) == peers
+
+
+def test_bench_sets_the_sm80_back_end_against_marlin_alone(monkeypatch):
+    monkeypatch.setattr(contenders, "_native", Mock(**{"ops.backend.return_value": "sm80"}))
+    recorded = {peer for case in cases_of(["w4_decode", "w4_fp8"]) for peer in case.recorded_us}
+    rivals = [peer for peer in recorded if contenders.competes(peer, torch.device("cuda"))]
+    assert rivals == ["vllm_marlin"]
+
+
+@pytest.mark.parametrize(
+    ("case", "names"),
+    [
+        (W4A8Case("", 3, 64, 256), ["humming+int8", "humming+fp8"]),
+        (FourBitCase("", 3, 32, 256, "mxfp4_fp8"), ["humming_without_quantiser"]),
+    ],
+)
+def test_bench_goes_on_without_a_peer_that_cannot_load(case, names, monkeypatch):
     monkeypatch.setitem(sys.modules, "humming.layer", None)
-    result = measure(W4A8Case("", 3, 64, 256), ["humming"], torch.device("cpu"), use_recorded=False)
-    assert list(result.failures) == ["humming+int8", "humming+float8e4m3"]
+    compile_peers([case], ["humming"], torch.device("cpu"))
+    result = measure(case, ["humming"], torch.device("cpu"), use_recorded=False)
+    assert list(result.failures) == names
     assert all(reason.startswith("ModuleNotFoundError") for reason in result.failures.values())
     assert result.octavo_us > 0
 
@@ -177,7 +235,7 @@ def test_bench_keeps_the_other_results_when_a_case_fails(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("band", BANDS)
-@pytest.mark.parametrize("kind", ["dense", "w4a8", "channel", "int8_bf16"])
+@pytest.mark.parametrize("kind", ["dense", "w4a8", "channel", "int8_bf16", "w4"])
 def test_bench_draws_other_layers_from_a_seed(kind, band):
     def shapes(name, seed):
         return [(case.m, case.n, case.k) for case in drawn_cases([name], seed)]
@@ -187,6 +245,24 @@ def test_bench_draws_other_layers_from_a_seed(kind, band):
     assert all(least <= m <= most for m, _, _ in shapes(name, 1))
     assert len({(n, k) for _, n, k in shapes(name, 1)} - benchmark_layers()) == 20
     assert not any(case.recorded_us for case in drawn_cases([name], 1))
+
+
+def test_bench_gives_other_shapes_every_scheme_and_band_of_a_set():
+    schemes = {case.scheme for case in cases_of(["w4_mid"])}
+    assert len(schemes) == 5
+    assert {case.scheme for case in drawn_cases(["w4_mid"], 1)} == schemes
+    assert {case.scheme for case in with_shapes(["w4_mid"], [(1, 16, 128)])} == schemes
+    rows = [case.m for case in drawn_cases(["w4_fp8"], 1)]
+    assert BANDS["mid"][0] <= min(rows) < BANDS["prefill"][0] <= max(rows)
+
+
+def test_bench_keeps_to_the_formats_that_are_asked_for(tmp_path, capsys):
+    options = ["--sets", "w4_decode", "--shape", "3", "32", "256", "--output", str(tmp_path)]
+    assert main(["bench", *options, "--peers", "--formats", "nvfp4_bf16", "int4_fp8"]) == 0
+    [case] = json.loads((tmp_path / "results.json").read_text())["cases"]
+    assert case["scheme"] == "nvfp4_bf16"
+    assert main(["bench", *options, "--peers", "--formats", "int4_fp8"]) == 1
+    assert "--formats: expected one that the sets have" in capsys.readouterr().err
 
 
 def test_bench_has_the_layers_of_a_known_model():
@@ -217,8 +293,9 @@ def test_the_sweep_times_the_plans_of_every_scheme(tmp_path, options):
     assert status == 0
     assert all(float(row["measured_us"]) > 0 for row in rows)
     chosen = [row for row in rows if row["chosen"] == "1"]
-    assert [(row["weights"], int(row["block_rows"]), int(row["block_cols"])) for row in chosen] == [
-        (scheme.weights, *scheme.block(256)) for scheme in SCHEMES.values()
+    sizes = ("block_rows", "block_cols", "has_zeros")
+    assert [(row["weights"], *(int(row[size]) for size in sizes)) for row in chosen] == [
+        (scheme.weights, *scheme.block(256), scheme.has_zeros) for scheme in SCHEMES.values()
     ]
     for row, scheme in zip(chosen, SCHEMES.values(), strict=True):
         quantized = scheme.inputs != "none" and not options

@@ -4,10 +4,13 @@ import copy
 import json
 import re
 import shutil
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import octavo
@@ -18,7 +21,9 @@ from tiny_models import (
     edit_config,
     edit_tensors,
     input_formats,
+    load,
     make,
+    quantized,
     quantized_layers,
     saved,
     twin,
@@ -26,16 +31,6 @@ from tiny_models import (
 
 LAYER = "model.layers.1.mlp.down_proj"
 WEIGHT, SCALES = f"{LAYER}.weight", f"{LAYER}.weight_scale_inv"
-
-
-def load(folder, **options):
-    return octavo.from_pretrained(folder, **{"device": "cpu"} | options)
-
-
-def quantized(kind, folder, *flags, **changes):
-    original = saved(kind, folder / "plain", **changes)
-    assert main(["quantize", str(folder / "plain"), str(folder / "out"), *flags]) == 0
-    return original, folder / "out"
 
 
 def assert_same_weights(model, other):
@@ -216,7 +211,7 @@ def test_input_format_overrules_the_config(tmp_path, form):
         load(folder, input_format="bf16")
 
 
-def test_groups_that_differ_about_their_inputs_leave_them_unquantised(tmp_path):
+def test_a_group_that_names_a_layer_decides_its_inputs(tmp_path):
     _, out = quantized("llama", tmp_path, "--format", "fp8-channel")
 
     def add_a_group(config):
@@ -224,7 +219,8 @@ def test_groups_that_differ_about_their_inputs_leave_them_unquantised(tmp_path):
         groups["group_1"] = groups["group_0"] | {"targets": [LAYER], "input_activations": None}
 
     edit_config(out, add_a_group)
-    assert input_formats(load(out)) == {"none"}
+    layers = quantized_layers(load(out))
+    assert [name for name, each in layers.items() if each.input_format == "none"] == [LAYER]
 
 
 def test_int8_codes_need_their_scales_and_their_config(tmp_path):
@@ -320,6 +316,119 @@ def test_a_setting_that_the_model_refuses_is_named_with_its_file(fp8):
         load(fp8)
 
 
+def test_a_type_of_model_that_only_its_architecture_identifies(tmp_path):
+    _, out = quantized("deepseek_v3", tmp_path)
+    want = load(out)
+    edit_config(out, lambda config: config.update(model_type="kimi_k2"))
+    assert distance(load(out), want) == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "fp8"},
+        {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]},
+        {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {
+                "a": {
+                    "weights": {"type": "float", "strategy": "block", "block_structure": "128x128"}
+                }
+            },
+        },
+    ],
+)
+def test_other_ways_to_say_block_fp8(fp8, settings):
+    want = load(fp8, input_format="none")
+    edit_config(fp8, lambda config: config.update(quantization_config=settings))
+    if "config_groups" in settings:
+        edit_tensors(
+            fp8, lambda x: x.update({key.removesuffix("_inv"): x.pop(key) for key in [*x]})
+        )
+    assert distance(load(fp8, input_format="none"), want) == 0
+
+
+def test_fbgemms_fp8(tmp_path):
+    _, out = quantized("llama", tmp_path, "--format", "fp8-channel")
+    want = load(out)
+    edit_config(
+        out, lambda config: config.update(quantization_config={"quant_method": "fbgemm_fp8"})
+    )
+    assert distance(load(out), want) == 0
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "granitemoe"])
+def test_experts_whose_codes_are_split_or_renamed_and_whose_scales_are_not(tmp_path, kind):
+    """Octavo 0.1's `save_pretrained` wrote these."""
+    model = octavo.convert(make(kind))
+    del model.hf_quantizer, model._weight_conversions, model.save_pretrained
+    model.save_pretrained(tmp_path)
+    keys = load_file(tmp_path / "model.safetensors")
+    assert any(key.endswith("experts.down_proj_scale_inv") for key in keys)
+    assert not any(key.endswith("experts.down_proj") for key in keys)
+    assert distance(load(tmp_path), model) == 0
+
+
+def test_unused_tensors_are_named_in_a_warning(fp8):
+    harmless = {f"{LAYER}.input_scale": torch.ones(1), f"{LAYER}.bias": torch.zeros(128)}
+    edit_tensors(fp8, lambda tensors: tensors.update(harmless))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*no place")
+        load(fp8)
+    edit_tensors(fp8, lambda tensors: tensors[f"{LAYER}.bias"].fill_(1))
+    with pytest.warns(UserWarning, match=f"the model has no place for {LAYER}.bias$"):
+        load(fp8)
+    edit_config(fp8, lambda config: config.update(num_hidden_layers=1))
+    with pytest.warns(UserWarning, match=r"no place for model\.layers\.1\..* more"):
+        load(fp8)
+
+
+def test_each_file_is_opened_once_whatever_the_order_of_its_tensors(fp8):
+    tensors = load_file(fp8 / "model.safetensors")
+    (fp8 / "model.safetensors").unlink()
+    for name in ("scales", "rest"):
+        own = {key: x for key, x in tensors.items() if ("scale" in key) == (name == "scales")}
+        save_file(own, fp8 / f"{name}.safetensors")
+    with mock.patch("octavo._formats.files.safe_open", wraps=safe_open) as opened:
+        load(fp8)
+    assert opened.call_count == 2
+
+
+def test_transformers_own_options(fp8):
+    want = load(fp8)
+    assert load(fp8, attn_implementation="eager").config._attn_implementation == "eager"
+    assert distance(octavo.from_pretrained(fp8, device_map="cpu", revision="main"), want) == 0
+    with mock.patch("huggingface_hub.snapshot_download", return_value=fp8) as download:
+        load("someone/model", revision="v2")
+    assert download.call_args.kwargs["revision"] == "v2"
+    with pytest.raises(ValueError, match=r"^(?!.*config\.json).*attn_implementation"):
+        load(fp8, attn_implementation="wiggle")
+    with pytest.raises(ValueError, match="device: expected None beside a device_map"):
+        load(fp8, device_map="cpu")
+    with pytest.raises(ValueError, match=r"^device_map: .* cannot be offloaded"):
+        octavo.from_pretrained(fp8, device_map={"model": "cpu", "lm_head": "disk"})
+
+
+def test_a_model_on_several_devices_keeps_the_hooks_that_move_its_inputs(fp8):
+    pytest.importorskip("accelerate")
+    want = load(fp8)
+    places = {name: "cpu:0" for name, _ in want.named_children()} | {LAYER: "cpu:1"}
+    # PyTorch takes these two names for the CPU, but accelerate would try to move between them.
+    with mock.patch("accelerate.utils.modeling.check_device_same", return_value=True):
+        model = octavo.from_pretrained(fp8, device_map=places)
+    layer = model.get_submodule(LAYER)
+    assert isinstance(layer, octavo.nn.Fp8Linear)
+    assert layer._hf_hook.execution_device == "cpu:1"
+    assert distance(model, want) == 0
+
+
+def test_one_file_beside_several_is_warned_of(tmp_path, fp8):
+    load(fp8).save_pretrained(fp8, max_shard_size="100KB")
+    with pytest.warns(UserWarning, match="model.safetensors is read, and not the files"):
+        load(fp8)
+
+
 def test_json_with_a_byte_order_mark_and_crlf(fp8):
     want = load(fp8)
     for path in fp8.glob("*.json"):
@@ -356,10 +465,17 @@ def test_an_unquantised_checkpoint_needs_a_format(tmp_path, fp8):
         ("fp8", SCALES, None, f"{WEIGHT}: expected its scales in {SCALES}"),
         ("fp8", SCALES, lambda x: x.T.contiguous(), f"{SCALES}: expected shape [1, 2], got [2, 1]"),
         ("fp8", SCALES, lambda x: x / 0, f"{SCALES}: expected finite"),
-        ("fp8", SCALES, torch.Tensor.int, f"{SCALES}: expected fp32, bf16"),
+        ("fp8", SCALES, torch.Tensor.int, f"{SCALES}: expected bfloat16 or"),
         ("fp8", WEIGHT, lambda x: x[:64], f"{WEIGHT}: expected shape [128, 256]"),
         ("fp8", WEIGHT, lambda x: x.view(torch.float8_e5m2), f"{WEIGHT}: expected float8_e4m3fn"),
         ("fp8", WEIGHT, torch.Tensor.bfloat16, f"{WEIGHT}: expected float8_e4m3fn"),
+        (
+            "fp8",
+            WEIGHT,
+            lambda x: (x.float() * torch.nan).to(x.dtype),
+            f"{WEIGHT}: expected finite",
+        ),
+        ("fp8", "model.norm.weight", lambda x: x[:5], "model.norm.weight: expected shape [128]"),
         ("fp8", "model.norm.weight", None, "model.norm.weight: expected this tensor"),
         ("w4a8", f"{LAYER}.s2_zeros", None, f"{LAYER}.s2_zeros: expected this tensor"),
         (
@@ -399,13 +515,13 @@ def int_group(**weights):
 @pytest.mark.parametrize(
     ("entries", "key"),
     [
-        ({"quant_method": "gptq"}, "quant_method"),
+        ({"quant_method": "bitsandbytes"}, "quant_method"),
         ({"fmt": "e5m2"}, "fmt"),
         ({"weight_block_size": [128]}, "weight_block_size"),
         ({"quant_method": "qoq", "group_size": 64}, "group_size"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "format"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "format"),
         (int_group(type="codebook"), "config_groups.a.weights.type"),
-        (int_group(num_bits=4), "config_groups.a.weights.num_bits"),
+        (int_group(num_bits=3), "config_groups.a.weights.num_bits"),
         (int_group(symmetric=False), "config_groups.a.weights.symmetric"),
     ],
 )
@@ -444,6 +560,6 @@ def test_no_code_from_a_checkpoint_is_run(fp8):
         fp8, lambda config: config.update(auto_map=classes, _attn_implementation="someone/kernel")
     )
     assert load(fp8).config._attn_implementation == "sdpa"
-    edit_config(fp8, lambda config: config.update(model_type="own"))
+    edit_config(fp8, lambda config: config.update(model_type="own", architectures=["Own"]))
     with pytest.raises(ValueError, match=r"model_type: .* own code is never run"):
         load(fp8)

@@ -30,7 +30,7 @@ def test_info_shows_a_plan(capsys):
 def test_demo_shows_the_error(capsys):
     assert main(["demo", "--tokens", "2"]) == 0
     text = capsys.readouterr().out
-    fp8, channel, fp8_alone, int8, int8_alone, w4a8 = errors_in(text)
+    fp8, channel, fp8_alone, int8, int8_alone, w4a8, int4, mxfp4, nvfp4 = errors_in(text)
     assert 3 < fp8 < 4.5
     # A GPU may leave so few inputs unquantised, even where it is allowed to quantise them.
     assert 2.4 < channel < 4.5
@@ -39,6 +39,9 @@ def test_demo_shows_the_error(capsys):
     assert 0.7 < int8_alone < 1
     assert re.findall(r"weight-only +(\w+)", text) == ["bf16", "bf16"]
     assert 9 < w4a8 < 11
+    assert 7.5 < int4 < 8.5
+    assert 11 < mxfp4 < 12.5
+    assert 9 < nvfp4 < 10
 
 
 def test_demo_runs_a_checkpoints_matrices(tmp_path, capsys):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import octavo
 from tiny_models import (
@@ -75,7 +76,11 @@ def test_each_format_runs_and_is_saved_with_its_inputs(
 
     model.save_pretrained(tmp_path)
     loaded = octavo.from_pretrained(tmp_path, device=device)
-    assert input_formats(loaded) == {"none" if input_format else form.removesuffix("-channel")}
+    inputs = {"none" if input_format else form.removesuffix("-channel")}
+    # No grouped kernel takes INT8 inputs, and the config says so.
+    assert input_formats(loaded) == inputs | (
+        {"none"} if (kind, form) == ("qwen3_moe", "int8") else set()
+    )
     assert set(quantized_layers(loaded)) == set(quantized_layers(model))
     assert distance(loaded, model) == 0
 
@@ -208,3 +213,72 @@ def test_a_refusal_leaves_the_model_unchanged(form):
 def test_it_warns_of_layers_that_transformers_would_misread():
     with pytest.warns(UserWarning, match="transformers misreads Conv1D"):
         octavo.convert(make("gpt2"), "fp8-channel")
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda layer: layer.register_forward_hook(lambda _, __, y: y * 2),
+        lambda layer: layer.register_forward_pre_hook(lambda _, x: x[0] * 2),
+        lambda layer: setattr(layer, "forward", lambda x: x),
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        parametrizations.weight_norm,
+    ],
+)
+def test_a_layer_that_does_more_than_multiply_is_left_alone(alter):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    first = model[0]
+    alter(first)
+    with pytest.warns(UserWarning, match="^0 stay unquantised"):
+        octavo.convert(model)
+    assert model[0] is first
+    assert set(quantized_layers(model)) == {"1"}
+
+
+class ReadsAWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.maps = nn.ModuleList([nn.Linear(64, 32)])
+
+    def encode(self, x):
+        return x @ self.maps[0].weight.to(x.dtype)
+
+
+@pytest.mark.parametrize("form", ["fp8", "int8", "int4", "w4a8"])
+def test_a_parent_that_takes_codes_for_values_gets_an_error(form):
+    model = octavo.convert(ReadsAWeight(), form)
+    with pytest.raises((RuntimeError, AttributeError), match="weight"):
+        model.encode(torch.randn(4, 32))
+
+
+def test_codes_can_still_be_read_and_scaled():
+    layer, x = octavo.convert(ReadsAWeight(), block=64).maps[0], torch.randn(4, 64)
+    values = layer.weight.float() * layer.weight_scale_inv
+    assert torch.equal(x @ values.T, x @ octavo.dequantize(layer.quantized).T)
+    again = octavo.QuantizedTensor(layer.weight, layer.weight_scale_inv, layer.block)
+    assert type(octavo.linear(x, again)) is torch.Tensor
+    with pytest.raises(RuntimeError, match="as if they were values"):
+        nn.functional.linear(x, layer.weight[:5].T.float().T)
+
+
+def test_a_model_within_another_module_can_be_saved(tmp_path):
+    model = octavo.convert(nn.ModuleDict({"inner": make("mixtral")}), "int4")["inner"]
+    model.save_pretrained(tmp_path / "whole")
+    model.model.save_pretrained(tmp_path / "body")
+    assert distance(octavo.from_pretrained(tmp_path / "whole", device="cpu"), model) == 0
+    body, ids = octavo.from_pretrained(tmp_path / "body", device="cpu"), torch.arange(8)[None]
+    assert torch.equal(body(ids).last_hidden_state, model.model(ids).last_hidden_state)
+
+
+def test_transformers_knows_that_it_is_quantised_and_it_can_still_be_cast():
+    model = octavo.convert(make("llama"), "int4")
+    with pytest.raises(ValueError, match="purely quantized"):
+        transformers.trainer_utils.validate_quantization_for_training(model)
+    twin = copy.deepcopy(model)
+    assert (twin.half().dtype, model.dtype) == (torch.float16, torch.float32)
+    assert twin.float().dtype == torch.float32
+
+
+def test_converting_unpacks_no_weight():
+    with mock.patch("octavo._weight.unpack", side_effect=AssertionError):
+        assert quantized_layers(octavo.convert(make("mixtral"), "int4"))

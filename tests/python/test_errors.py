@@ -142,6 +142,8 @@ def test_linear(device, row, input_format):
     out = torch.full_like(case.a, 7)
     call = {"x": case.a, "weight": case.b, "out": out, "input_format": input_format}
     for message, fault in LINEAR_FAULTS.items():
+        if row.format.has_records and r"weight\.scales" in message:  # It has a copy of its own.
+            continue
         with pytest.raises(ValueError, match=message):
             octavo.linear(**call | fault(call))
     assert (out == 7).all()
@@ -225,3 +227,10 @@ def test_an_instruction_set_that_the_processor_lacks(monkeypatch):
     monkeypatch.setenv("OCTAVO_CPU_ISA", "amx")
     with pytest.raises(RuntimeError, match="OCTAVO_CPU_ISA asks for amx, but this processor"):
         octavo.quantize(torch.ones(2, 128))
+
+
+def test_a_result_too_large_for_memory(device):
+    x = torch.zeros(1, 128, dtype=torch.bfloat16, device=device).expand(2**31 - 1, 128)
+    weight = octavo.quantize_weight(torch.zeros(2**17, 128, device=device), "fp8")
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+        octavo.linear(x, weight)

@@ -63,7 +63,7 @@ GROUPED_FAULTS = {
     "a: expected unquantised values for int8 experts": lambda c: {
         "b": octavo.quantize_weight(c["b"].codes.float(), "int8")
     },
-    "b: expected experts with 8-bit codes": lambda c: {
+    "b: expected experts in a format that can be stacked": lambda c: {
         "b": octavo.quantize_int4(c["b"].codes[0].float())
     },
 }

@@ -70,7 +70,8 @@ def test_unquantised_rows_meet_the_error_bound(backend_device, stack, dtype):
     want = a.double() @ values(b).mT
     assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).max() <= 4e-3
     assert_same_bits(octavo.grouped_matmul(a, b, counts=counts), got.to(dtype))
-    assert f"weights={format} inputs={'bf16' if dtype == torch.bfloat16 else 'fp16'}" in (
+    family = {"int4": "uint4", "mxfp4": "e2m1", "nvfp4": "e2m1"}.get(format, format)
+    assert f"weights={family} inputs={'bf16' if dtype == torch.bfloat16 else 'fp16'}" in (
         octavo.explain_grouped_matmul(a, b, counts=counts)
     )
 
@@ -79,6 +80,13 @@ def test_unquantised_rows_meet_the_error_bound(backend_device, stack, dtype):
 def test_fp8_rows_multiply_a_weight(backend_device, block):
     case = Grouped([5, 0, 70], 136, 256, backend_device, block=block)
     case.b = octavo.Weight("fp8", case.b.codes, case.b.scales, block)
+    case.assert_exact(case.run())
+
+
+@pytest.mark.parametrize("stack", ["int4-128", "mxfp4"])
+def test_fp8_rows_multiply_a_4_bit_weight(backend_device, stack):
+    case = Grouped([5, 0, 70], 136, 272, backend_device, block=(1, 272))
+    case.b = Unquantised([5, 0, 70], 136, 272, backend_device, stack).b
     case.assert_exact(case.run())
 
 

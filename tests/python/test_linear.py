@@ -47,8 +47,9 @@ def test_is_quantize_then_matmul(backend_device, row):
         case = Case(row, 1, 72, 384, backend_device, Data.RANDOM, bias=dtype)
         x = torch.randn(shape, device=backend_device).to(dtype)
         options = {"batch_invariant": len(shape) == 1}
-        quantized = assert_runs_as_explained(case, x, case.b, **options)
-        assert quantized or (backend_device == "cuda" and dtype != torch.float32)
+        quantized = assert_runs_as_explained(case, x, case.b, row.permission, **options)
+        may_decline = backend_device == "cuda" and dtype != torch.float32
+        assert quantized or may_decline or row.is_tuned_on_sm90_alone
         if released(case.b) is not None:
             assert assert_runs_as_explained(case, x, released(case.b), **options)
 
@@ -62,7 +63,7 @@ def test_an_input_format_permits_only_the_weights_own_type(device, format, input
     )
     for weight in filter(None, [case.b, released(case.b)]):
         quantized = assert_runs_as_explained(case, case.a, weight, input_format)
-        assert quantized <= may if device == "cuda" else quantized == may
+        assert quantized <= may if device == "cuda" or format.has_records else quantized == may
 
 
 @over_quantized_kinds
@@ -95,7 +96,7 @@ def test_a_lone_row_of_any_magnitude(device, row, dtype, fault):
         x[0, 128:256] = 0
         x[0, 700] = fault
         options = {"out_dtype": torch.float32, "batch_invariant": True}
-        assert_runs_as_explained(case, x, released(case.b) or case.b, **options)
+        assert_runs_as_explained(case, x, released(case.b) or case.b, row.permission, **options)
 
 
 @over_quantized_kinds
@@ -105,7 +106,7 @@ def test_ragged_and_strided(backend_device, row):
         x = embed(torch.randn(7, k, device=backend_device).half(), offset=1, gap=3)
         out = embed(torch.empty(7, 9, device=backend_device), gap=2)
         assert octavo.linear(x, case.b, out=out) is out
-        assert_runs_as_explained(case, x, released(case.b) or case.b, out=out)
+        assert_runs_as_explained(case, x, released(case.b) or case.b, row.permission, out=out)
 
 
 def test_tensors_mapped_from_a_file_at_any_byte():
@@ -130,7 +131,7 @@ def test_stays_near_the_unquantized_product(device, format, input_format):
     x, weight = torch.randn(16, 1024, device=device), torch.randn(2048, 1024, device=device)
     want = x @ weight.T
     error = octavo.linear(x, format.quantize(weight), input_format=input_format) - want
-    limit = {"fp8": 0.045, "int8": 0.02, "qserve": 0.15}[format.family]
+    limit = {"fp8": 0.045, "int8": 0.02, "qserve": 0.15, "uint4": 0.15, "e2m1": 0.15}[format.family]
     assert (error.norm(dim=1) / want.norm(dim=1)).max() < limit
 
 
@@ -138,7 +139,8 @@ def test_stays_near_the_unquantized_product(device, format, input_format):
 def test_tall_inputs_pass_through_the_workspace_in_batches(device, row):
     case = Case(row, 1, 2, 8192, device, Data.RANDOM)
     x = torch.randn(4100, 1, device=device).bfloat16() * torch.randn(8192, device=device).bfloat16()
-    assert_runs_as_explained(case, x, released(case.b) or case.b, batch_invariant=True)
+    weight = released(case.b) or case.b
+    assert_runs_as_explained(case, x, weight, row.permission, batch_invariant=True)
 
 
 @pytest.mark.gpu
@@ -152,6 +154,6 @@ def test_needs_at_most_32_mb_beyond_its_output(row):
     octavo.matmul(a, case.b, out=out)
     octavo.linear(x, case.b, out=out, input_format="none")
     assert torch.cuda.max_memory_allocated() == before
-    octavo.linear(x, case.b, out=out)
+    octavo.linear(x, case.b, out=out, input_format=row.permission)
     assert 0 < torch.cuda.max_memory_allocated() - before <= 32_000_000
     assert torch.cuda.memory_allocated() == before

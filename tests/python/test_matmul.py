@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from cases import Case, map_tensors
 from formats import KINDS, ROWS, Data, over
 from plans import blocks
-from support import FLOATS, FP8, GuardedOutput, assert_same_bits, embed, transposed
+from support import FLOATS, GuardedOutput, assert_same_bits, embed, transposed
 
 
 @over(ROWS)
@@ -172,7 +172,7 @@ def test_nan_stays_in_its_row_or_channel(backend_device, row):
     for m in (5, 70):
         case = Case(row, m, 136, 272, backend_device)
         (case.a.scales if row.is_quantized else case.a)[1, 0] = math.nan
-        if len(case.b.scales) > 1:
+        if len(case.b.scales) > 1 and not row.format.has_records:
             case.b.scales[1] = math.nan
         got = case.run()
         case.check(got, case.explain())
@@ -180,7 +180,7 @@ def test_nan_stays_in_its_row_or_channel(backend_device, row):
         assert got[0, 0].isfinite()
 
 
-@over(KINDS, lambda row: row.format.byte_type == FP8)
+@over(KINDS, lambda row: row.format.family == "fp8")
 def test_a_nan_code_stays_in_its_channel(backend_device, row):
     for m in (5, 70):
         case = Case(row, m, 136, 272, backend_device)

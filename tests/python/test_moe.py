@@ -38,11 +38,12 @@ def test_none_multiplies_the_inputs_as_they_are(backend_device, stack):
 def test_an_8_bit_format_is_a_permission(device, stack, input_format):
     layer = Layer(9, device, stack=stack)
     got = layer.run(input_format=input_format)
-    if STACKS[stack][0] != "fp8" or input_format == "int8":
+    format = STACKS[stack][0]
+    if format == "int8" or (input_format or format) != "fp8":
         assert_same_bits(got, layer.run(input_format="none"))
-    elif device == "cpu":
+    elif device == "cpu" and format == "fp8":
         layer.assert_close(got)
-    else:  # A GPU takes the faster type for each product, and FP8 for both is the least accurate.
+    else:  # Each product may take the faster type, and FP8 for both is the least accurate.
         exact = layer.expected(in_fp8=UNQUANTISED)
         assert (got - exact).norm() <= 1.1 * (layer.expected() - exact).norm()
 

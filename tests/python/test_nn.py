@@ -1,4 +1,5 @@
 import copy
+import io
 import math
 import runpy
 from functools import partial
@@ -10,13 +11,23 @@ from torch.nn import functional
 
 import octavo
 from octavo.nn import Fp8Experts, Fp8Linear, QuantizedExperts, QuantizedLinear, W4A8Linear
-from support import FP8, assert_same_bits
+from support import FP8, assert_same_bits, rebuilt
 
 
 def dense(form, group_size=None, device="cpu", **options):
     """Its rows are not a multiple of 16 bytes long, so on a GPU they are padded."""
     weight = octavo.quantize_weight(torch.randn(72, 200) / 14, form, group_size=group_size)
     return QuantizedLinear(weight, torch.randn(72), **options).to(device)
+
+
+def act_order(stack=()):
+    weight = octavo.quantize_weight(torch.randn(*stack, 200 if stack else 72, 200) / 14, "int4")
+    return rebuilt(weight, g_idx=torch.rand(*stack, 200).argsort() // 32)
+
+
+def act_order_experts(device="cpu"):
+    gate_up = octavo.quantize_weight(torch.randn(4, 400, 200) / 14, "nvfp4")
+    return QuantizedExperts(gate_up, act_order((4,))).to(device)
 
 
 def experts(device="cpu", gated=True, form=None, **options):
@@ -57,13 +68,23 @@ KINDS = {
     "int8": (partial(dense, "int8"),) * 2,
     "weight_only": (partial(dense, "fp8", 32, input_format="none"),) * 2,
     "int8_experts": (partial(experts, form="int8"),) * 2,
+    "int4": (partial(dense, "int4", 64),) * 2,
+    "nvfp4": (partial(dense, "nvfp4"),) * 2,
+    "act_order": (lambda device="cpu": QuantizedLinear(act_order()).to(device),) * 2,
+    "mxfp4_experts": (partial(experts, form="mxfp4"),) * 2,
+    "act_order_experts": (act_order_experts,) * 2,
 }
+each_4_bit_kind = pytest.mark.parametrize("kind", list(KINDS)[-5:])
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def inputs_for(layer, device, dtype=torch.float32):
     x = torch.randn(5, 200, device=device, dtype=dtype)
     return (x, *routing(device)) if isinstance(layer, QuantizedExperts) else (x,)
+
+
+def as_bytes(tensor):
+    return tensor.flatten().contiguous().view(torch.uint8)
 
 
 def test_state_dicts_have_the_published_names():
@@ -76,6 +97,10 @@ def test_state_dicts_have_the_published_names():
     }
     assert names["int8"] == names["weight_only"] == {"weight", "weight_scale", "bias"}
     assert names["int8_experts"] == {name.removesuffix("_inv") for name in names["experts"]}
+    assert names["int4"] == names["int8"] | {"weight_zeros"}
+    assert names["nvfp4"] == names["int8"] | {"weight_scale_2"}
+    assert names["act_order"] == {"weight", "weight_scale", "weight_zeros", "weight_g_idx"}
+    assert names["mxfp4_experts"] == names["int8_experts"]
 
 
 @each_kind
@@ -138,13 +163,87 @@ def test_casts_and_moves_damage_no_code_or_scale(device, kind):
     model.to(device, torch.bfloat16).half().double().type(torch.float32).to(device).bfloat16()
     for name, buffer in copy.deepcopy(layer).named_buffers():
         assert buffer.device.type == device
-        assert_same_bits(buffer, before[name])
+        assert torch.equal(as_bytes(buffer.cpu()), as_bytes(before[name]))
+        assert buffer.dtype == before[name].dtype
     assert all(each.dtype == torch.bfloat16 for each in layer.parameters())
     assert layer(*inputs_for(layer, device, torch.bfloat16)).dtype == torch.bfloat16
     assert all(each.is_meta for each in model.to("meta").buffers())
     assert [each.dtype for each in model.to_empty(device=device).buffers()] == [
         each.dtype for each in before.values()
     ]
+    assert model.state_dict()
+
+
+@each_4_bit_kind
+def test_a_4_bit_layer_loads_in_place(device, kind):
+    layer, other = (KINDS[kind][0]().to(device) for _ in range(2))
+    before = [each.data_ptr() for each in layer.buffers()]
+    layer.load_state_dict({name: each.cpu() for name, each in other.state_dict().items()})
+    assert [each.data_ptr() for each in layer.buffers()] == before
+    inputs = inputs_for(layer, device)
+    assert_same_bits(layer(*inputs), other(*inputs))
+
+
+@pytest.mark.gpu
+@each_4_bit_kind
+def test_a_graph_follows_loaded_weights(kind):
+    layer, other = (KINDS[kind][0]().cuda() for _ in range(2))
+    inputs = inputs_for(layer, "cuda", torch.bfloat16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = layer(*inputs)
+    layer.load_state_dict(other.state_dict())
+    graph.replay()
+    assert_same_bits(replayed, other(*inputs))
+
+
+@each_4_bit_kind
+def test_a_saved_4_bit_layer_holds_no_records(kind):
+    layer, file = KINDS[kind][0](), io.BytesIO()
+    torch.save(layer, file)
+    records = next(each for each in layer.buffers() if each.dtype == torch.int8)
+    assert records.flatten()[:64].numpy().tobytes() not in file.getvalue()
+    inputs = inputs_for(layer, "cpu")
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_same_bits(loaded(*inputs), layer(*inputs))
+    assert repr(loaded) == repr(layer)
+
+
+def test_a_4_bit_layer_has_one_copy_and_saves_the_stored_form():
+    weight = octavo.quantize_weight(torch.randn(256, 1024), "int4", group_size=128)
+    layer = QuantizedLinear(weight)
+    assert layer.quantized.repacked.records is weight.repacked.records
+    stored = layer.state_dict()
+    held, saved = (sum(x.nbytes for x in each) for each in (layer.buffers(), stored.values()))
+    assert held < 1.01 * saved
+    for name, part in {"": "codes", "_scale": "scales", "_zeros": "zeros"}.items():
+        assert_same_bits(stored["weight" + name], getattr(weight, part))
+
+
+def test_a_4_bit_layer_takes_the_form_that_it_loads():
+    weight = act_order()
+    layer = QuantizedLinear(octavo.quantize_weight(torch.ones(72, 200), "int4", symmetric=True))
+    stored = QuantizedLinear(rebuilt(weight, scales=weight.scales.half())).state_dict()
+    layer.load_state_dict(stored)
+    for name, tensor in layer.state_dict().items():
+        assert tensor.dtype == stored[name].dtype
+        assert torch.equal(tensor, stored.pop(name))
+    assert not stored
+
+
+def test_a_4_bit_layer_loads_part_of_a_state_dict_and_names_what_is_wrong():
+    model = torch.nn.Sequential(dense("int4", 64))
+    before = octavo.dequantize(model[0].quantized)
+    part = {"0.weight_scale": model.state_dict()["0.weight_scale"] * 2}
+    result = model.load_state_dict(part, strict=False)
+    assert sorted(result.missing_keys) == ["0.bias", "0.weight", "0.weight_zeros"]
+    for fault, message in [
+        ({"0.weight": before}, "0.weight: codes: expected torch.uint8"),
+        ({"0.weight": torch.zeros(64, 100, dtype=torch.uint8)}, "0.weight: shape: expected"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.load_state_dict(fault, strict=False)
+    assert_same_bits(octavo.dequantize(model[0].quantized), before * 2)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -192,6 +291,7 @@ def test_loading_refuses_4_bit_weights_that_overflow():
         ("fp8", None, 0.08),
         ("int8", None, 0.03),
         ("int8", "none", 0.01),
+        ("int4", None, 0.01),
     ],
 )
 def test_experts_compute_their_definition(device, options, activation, form, input_format, error):
@@ -235,7 +335,8 @@ def test_the_example_of_the_formats(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "formats.py"))
     errors = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert [0.02 < error < 0.045 for error in errors[:4]] == [True] * 4
-    assert [0.002 < error < 0.012 for error in errors[4:]] == [True] * 2
+    assert [0.002 < error < 0.012 for error in errors[4:6]] == [True] * 2
+    assert [0.05 < error < 0.13 for error in errors[6:]] == [True] * 3
 
 
 def test_bad_arguments_are_named():
@@ -258,3 +359,26 @@ def test_bad_arguments_are_named():
         experts(gated=False)
     with pytest.raises(ValueError, match="limit: expected None"):
         experts(activation=gelu_gate, limit=math.pi)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_backward_pass_through_a_layer_fails(device, compiles):
+    layer = octavo.nn.Fp8Linear.from_linear(torch.nn.Linear(128, 128, device=device))
+    x = torch.randn(4, 128, device=device, requires_grad=True)
+    call = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiles else layer
+    y = x + call(x)
+    assert torch.equal(y, x + layer(x.detach()))
+    with pytest.raises(RuntimeError, match="pass no gradient"):
+        y.sum().backward()
+
+
+def test_autocast(device):
+    weight, x = torch.randn(32, 128, device=device), torch.randn(4, 128, device=device)
+    want = octavo.quantize_int4(weight)
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        layer = octavo.nn.W4A8Linear.from_quantized(octavo.quantize_int4(weight))
+        y, values = layer(x), octavo.dequantize(want, torch.float16)
+    assert torch.equal(values, octavo.dequantize(want, torch.float16))
+    assert torch.equal(layer.qweight, want.packed)
+    assert y.dtype == torch.bfloat16
+    assert torch.equal(y, layer(x.bfloat16()))

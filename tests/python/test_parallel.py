@@ -5,17 +5,18 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import octavo
+from formats import FOUR_BIT, Data
 from octavo.nn import Fp8Experts, Fp8Linear, QuantizedExperts, QuantizedLinear, W4A8Linear
 from octavo.parallel import column_parallel, expert_parallel, row_parallel, shard
-from support import assert_exact, assert_same_bits, operands
+from support import assert_exact, assert_same_bits, operands, values
 
 
-def share_of(values, dim, rank, world_size, parts=1):
-    return torch.cat(values.chunk(parts * world_size, dim)[rank::world_size], dim)
+def share_of(x, dim, rank, world_size, parts=1):
+    return torch.cat(x.chunk(parts * world_size, dim)[rank::world_size], dim)
 
 
 @given(
@@ -58,15 +59,65 @@ def test_shares_that_cut_a_block_add_up_on_the_tuned_path(backend_device, width,
 
 @pytest.mark.parametrize("group_size", [128, None])
 @pytest.mark.parametrize("rank", range(3))
-def test_4_bit_shares_keep_every_value(device, group_size, rank):
+def test_qserves_shares_keep_every_value(device, group_size, rank):
     whole = octavo.quantize_int4(torch.randn(150, 576, device=device), group_size)
-    values = octavo.dequantize(whole)
+    want = octavo.dequantize(whole)
     channels, columns = shard(whole, 0, rank, 3, parts=2), shard(whole, 1, rank, 3)
     for each in (channels, columns):
         each.validate()
-    assert_same_bits(octavo.dequantize(channels), share_of(values, 0, rank, 3, 2))
+    assert_same_bits(octavo.dequantize(channels), share_of(want, 0, rank, 3, 2))
     assert columns.shape[1] == (192, 256, 192)[rank]
-    assert_same_bits(octavo.dequantize(columns)[:, -192:], share_of(values, 1, rank, 3))
+    assert_same_bits(octavo.dequantize(columns)[:, -192:], share_of(want, 1, rank, 3))
+
+
+@settings(max_examples=80)
+@given(
+    format=st.sampled_from(FOUR_BIT),
+    width=st.sampled_from([1, 7, 24, 48, 88, 128, 192]),
+    world_size=st.integers(1, 3),
+    parts=st.integers(1, 2),
+    dim=st.sampled_from([0, 1, 2, -1, -1]),
+    order=st.sampled_from([None, None, "shared", "own"]),
+    global_axes=st.integers(0, 2),
+)
+def test_4_bit_shares_keep_every_value(
+    device, format, width, world_size, parts, dim, order, global_axes
+):
+    shape = [2, 9, 140]
+    shape[dim] = (1 if dim == 0 else width) * world_size * parts
+    stored = format.draw_parts(shape, device, Data.RANDOM)
+    if order:
+        keys = torch.rand(shape[::2] if order == "own" else shape[2:], device=device)
+        stored["g_idx"] = keys.argsort() // stored["block"][1]
+    if format.format == "nvfp4":
+        stored["global_scale"] = torch.rand(shape[:global_axes], device=device)
+    whole = octavo.Weight(**stored)
+    for rank in range(world_size):
+        share = shard(whole, dim, rank, world_size, parts=parts)
+        want = share_of(values(whole), dim, rank, world_size, parts)
+        assert torch.equal(values(share), want)
+        x = torch.randn(len(want), 2, want.shape[2], device=device)
+        counts = torch.full((len(want),), 2, device=device)
+        error = octavo.grouped_matmul(x, share, counts=counts) - x.double() @ want.mT
+        assert (error.abs() <= 2**-7 * (x.double().abs() @ want.abs().mT)).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "width", "narrowed"),
+    [
+        ("int4", 128, 2752, 64),
+        ("int4", 128, 176, 16),
+        ("int4", 128, 256, 128),
+        ("int4", None, 88, 88),
+        ("mxfp4", 32, 1440, 32),
+        ("nvfp4", 16, 720, 16),
+    ],
+)
+def test_4_bit_shares_need_no_gather_where_groups_can_narrow(format, group_size, width, narrowed):
+    whole = octavo.quantize_weight(torch.randn(2, 4 * width), format, group_size=group_size)
+    for rank in range(4):
+        share = shard(whole, 1, rank, 4)
+        assert (share.block, share.g_idx, share.repacked.sources) == ((1, narrowed), None, None)
 
 
 def test_bad_arguments_are_named():
@@ -89,6 +140,7 @@ def _two_ranks(rank, meeting_place):
             W4A8Linear.from_linear(plain),
             W4A8Linear.from_linear(plain, None),
             QuantizedLinear(octavo.quantize_weight(plain.weight, "int8"), plain.bias),
+            QuantizedLinear(octavo.quantize_weight(plain.weight, "int4", group_size=128)),
         ):
             want = layer(x)
             assert_same_bits(column_parallel(layer, parts=2)(x), share_of(want, 1, rank, 2, 2))
@@ -101,11 +153,13 @@ def _two_ranks(rank, meeting_place):
             for shape, block in zip(shapes, [(128, 128), (128, 64)], strict=True)
         ]
         stacks = [octavo.quantize_weight(torch.randn(shape) / 16, "int8") for shape in shapes]
+        narrow = [octavo.quantize_weight(torch.randn(shape) / 16, "mxfp4") for shape in shapes]
         routing = torch.randn(7, 6).topk(3)
         inputs = x, routing.indices, routing.values
         for layer in (
             Fp8Experts.from_quantized(*weights, limit=2.0),
             QuantizedExperts(*stacks, input_format="none"),
+            QuantizedExperts(*narrow),
         ):
             for sharded in (expert_parallel(layer), row_parallel(layer)):
                 torch.testing.assert_close(sharded(*inputs), layer(*inputs))
@@ -116,6 +170,22 @@ def _two_ranks(rank, meeting_place):
         assert_same_bits(column_parallel(layer)(x), share_of(want, 1, rank, 2))
         torch.testing.assert_close(row_parallel(layer)(share_of(x, 1, rank, 2)), want)
     dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_eight_experts_on_three_ranks(device, monkeypatch, format):
+    stacks = (torch.randn(8, n, 64, device=device) / 8 for n in (128, 64))
+    layer = QuantizedExperts(
+        *(octavo.quantize_weight(x, format) for x in stacks), input_format="none"
+    )
+    ids = torch.arange(8, device=device).view(4, 2)
+    inputs = torch.randn(4, 64, device=device), ids, torch.rand(4, 2, device=device)
+    shares = []
+    for rank in range(3):
+        monkeypatch.setattr(octavo.parallel, "_place_in", lambda _, rank=rank: (rank, 3))
+        shares.append(expert_parallel(layer).share)
+    assert [(each.first_expert, each.num_experts) for each in shares] == [(0, 3), (3, 3), (6, 2)]
+    torch.testing.assert_close(sum(each(*inputs) for each in shares), layer(*inputs))
 
 
 def test_two_processes_give_one_processs_result(tmp_path):

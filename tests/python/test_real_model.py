@@ -1,4 +1,4 @@
-"""A published model, in every 8-bit format, against its original on real text.
+"""A published model, in every format, against its original on real text.
 
 Where there is no network, OCTAVO_MINILM names a folder that holds the model.
 """
@@ -110,3 +110,21 @@ def test_embeddings_agree_with_the_originals(original, device, form, inputs, dty
     assert cosines.min() > LEAST_COSINE[inputs], TEXTS[cosines.argmin()]
     assert torch.equal(ours.argmax(1), theirs.argmax(1))
     assert kept > 0.95
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", ["int4", "mxfp4", "nvfp4"])
+def test_4_bit_layers_compute_what_their_values_do(original, device, form, dtype):
+    model, tokens, want = original
+    quantized, widened = (copy.deepcopy(model).to(device) for _ in range(2))
+    for name, layer in widened.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            weight = octavo.quantize_weight(layer.weight.to(dtype), form)
+            layer.weight.data = octavo.dequantize(weight)
+            quantized.set_submodule(name, octavo.nn.QuantizedLinear(weight, layer.bias.clone()))
+    got = embeddings(quantized.to(dtype), tokens)
+
+    cosines, own = ((got * each).sum(1) for each in (want, embeddings(widened, tokens)))
+    print(f"cosine {cosines.mean():.5f}, least {cosines.min():.5f}; widened {own.min():.5f}")
+    assert own.min() > 0.9995
+    assert cosines.min() > 0.9, TEXTS[cosines.argmin()]

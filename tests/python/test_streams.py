@@ -174,11 +174,12 @@ def test_a_graph_of_layers_reads_what_each_wrote(m, row):
     weights = [row.format.quantize(torch.randn(2048, 2048, device="cuda") / 45) for _ in range(2)]
     if row.is_quantized:
         weights = [released(each) or each for each in weights]
+    input_format = row.permission if row.is_quantized else "none"
 
     def chain(pause):
         y = x
         for weight in weights * 4:
-            y = octavo.linear(y, weight, y[0], input_format=None if row.is_quantized else "none")
+            y = octavo.linear(y, weight, y[0], input_format=input_format)
             pause()
         return y
 

@@ -64,6 +64,10 @@ def test_opcheck(device, name, opcheck):
     groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
     layout = (128, 1e-4, False, True)
     int8 = (1e-4, torch.zeros(5, 1, device=device), torch.float16)
+    weight = octavo.quantize_weight(x, "int4")
+    records, channel_scales, _, _, format, _, cols, _, size = weight.repacked.arguments()
+    stored = weight.codes, weight.scales, weight.zeros, None
+    moved = (records, channel_scales, format, cols, size, *stored)
     arguments = {
         "quantize_int8": (x, 1e-4, None, None),
         "silu_mul_quantize_int8": (x, 7.0, *int8),
@@ -74,6 +78,8 @@ def test_opcheck(device, name, opcheck):
         "silu_mul_quantize": (x[None], torch.tensor([5], device=device), 7.0, *layout),
         "rms_norm_quantize": (x, x[0].clone(), x.clone(), 1e-6, *layout),
         "dequantize": (*unpack("a", a), torch.float16),
+        "repack": moved,
+        "unpack": moved,
     }
     opcheck(name, arguments[name])
 

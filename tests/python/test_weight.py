@@ -115,7 +115,9 @@ def test_moving_to_a_gpu_keeps_the_values_and_aligns_the_rows(format):
 
 CODES, SCALES = torch.ones(8, 64, dtype=torch.int8), torch.ones(8, 1)
 WEIGHT_FAULTS = {
-    r"format: expected 'fp8' or 'int8', got 'int3'": {"format": "int3"},
+    r"format: expected 'fp8' or 'int8' or 'int4' or 'mxfp4' or 'nvfp4', got 'int3'": {
+        "format": "int3"
+    },
     r"codes: expected torch.float8_e4m3fn, got torch.int8": {"format": "fp8"},
     r"codes: expected a tensor, got list": {"codes": [1]},
     r"codes: expected shape \[N, K\] or \[E, N, K\], got \[64\]": {"codes": CODES[0]},
@@ -128,7 +130,7 @@ QUANTIZE_FAULTS = {
     r"weight: expected a tensor, got list": {"weight": [1.0]},
     r"weight: expected .* got torch.int8": {"weight": CODES},
     r"weight: expected shape \[N, K\] or \[E, N, K\], got \[1\]": {"weight": SCALES[0]},
-    r"format: expected 'fp8' or 'int8', got 'FP8'": {"format": "FP8"},
+    r"format: expected 'fp8' or 'int8' or .*, got 'FP8'": {"format": "FP8"},
     r"group_size: expected positive sizes, got -1": {"group_size": -1},
     r"group_size: expected integers or None, got str": {"group_size": "128"},
     r"group_size: expected a width or \(rows, cols\)": {"group_size": (1, 2, 3)},

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import octavo
+from octavo._cli import main
 
 SIZES = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = SIZES | {"num_key_value_heads": 4, "intermediate_size": 256}
@@ -24,13 +25,39 @@ CONFIGS = {
     | {"topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 128, "kv_lora_rank": 128}
     | {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32},
 }
+# These are not quantised in every test.
+OTHER_CONFIGS = {
+    "gpt_oss": DECODER | {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 32},
+    "hrm_text": DECODER | {"head_dim": 32},  # Its files fuse layers that its model keeps apart.
+}
+# What foreign_checkpoints.py makes: each one's architecture, and the formats of its weights.
+FOREIGN = {
+    "gptq": ("llama", "int4"),
+    "gptq-v2-channel": ("llama", "int4"),
+    "gptq-8-bit-and-dynamic": ("llama", "int4 int8"),
+    "gptq-act-order-experts": ("qwen3_moe", "int4"),
+    "gptq-conv1d": ("gpt2", "int4"),
+    "auto-round": ("llama", "int4"),
+    "auto-round-awq": ("deepseek_v3", "int4"),
+    "awq-mixtral": ("mixtral", "int4"),
+    "awq-fused": ("hrm_text", "int4"),
+    "ct-int4-zeros": ("llama", "int4"),
+    "ct-unpacked-and-packed-int8": ("llama", "int4 int8"),
+    "ct-mxfp4-and-mxfp8": ("qwen3_moe", "mxfp4 fp8"),
+    "ct-nvfp4-experts": ("qwen3_moe", "nvfp4"),
+    "modelopt-mixed": ("qwen3_moe", "nvfp4 fp8"),
+    "modelopt-blocks": ("llama", "fp8"),
+    "gpt-oss": ("gpt_oss", "mxfp4"),
+    "fp4-experts": ("qwen3_moe", "mxfp4 fp8"),
+    "w4afp8": ("qwen3_moe", "int4 fp8"),
+}
 QUANTIZED = (octavo.nn.QuantizedLinear, octavo.nn.QuantizedExperts)
 
 
 def make(kind, **changes):
     """Every token takes every expert, so that rounding cannot change the routing."""
     config = transformers.AutoConfig.for_model(
-        kind, initializer_range=0.05, **CONFIGS[kind] | changes
+        kind, initializer_range=0.05, **(CONFIGS | OTHER_CONFIGS)[kind] | changes
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for name, parameter in model.named_parameters():
@@ -43,6 +70,16 @@ def saved(kind, folder, max_shard_size="1GB", **changes):
     model = make(kind, **changes)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return model
+
+
+def load(folder, **options):
+    return octavo.from_pretrained(folder, **{"device": "cpu"} | options)
+
+
+def quantized(kind, folder, *flags, **changes):
+    original = saved(kind, folder / "plain", **changes)
+    assert main(["quantize", str(folder / "plain"), str(folder / "out"), *flags]) == 0
+    return original, folder / "out"
 
 
 @torch.no_grad()
@@ -68,8 +105,9 @@ def twin(model, original):
     for name, layer in quantized_layers(model).items():
         if isinstance(layer, octavo.nn.QuantizedExperts):
             module = result.get_submodule(name)
-            for parameter, weight in zip(module.parameters(), layer.quantized, strict=True):
-                parameter.data.copy_(octavo.dequantize(weight))
+            stacks = [each for each in module.parameters() if each.dim() == 3]
+            for stack, weight in zip(stacks, map(octavo.dequantize, layer.quantized), strict=True):
+                stack.data.copy_(weight.mT if module.is_transposed else weight)
             continue
         weight = octavo.dequantize(layer.quantized).cpu()
         experts, _, rest = name.partition(".experts.")

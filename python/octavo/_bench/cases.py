@@ -110,6 +110,22 @@ class LinearCase(ProductCase):
 
 
 @dataclass(frozen=True)
+class FourBitCase(LinearCase):
+    """The same with INT4, MXFP4 or NVFP4 weights. A set has several schemes."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.scheme} {super().label}"
+
+    @property
+    def work(self) -> tuple[float, float]:
+        m, n, k, scheme = self.m, self.n, self.k, SCHEMES[self.scheme]
+        group_bytes = (2 if scheme.weights == "int4" else 1) + scheme.has_zeros / 2
+        weights = n * (k / 2 + math.ceil(k / scheme.block(k)[1]) * group_bytes)
+        return weights + 2 * m * (n + k), 2 * m * n * k
+
+
+@dataclass(frozen=True)
 class W4A8Case(ProductCase):
     """Per-group weights, with fp16 scales and output."""
 

@@ -27,7 +27,8 @@ MODULES = {
     "flaggems": "flag_gems",
     "humming": "humming",
 }
-SM80_PEERS = ("flaggems", "octavo_channel", "qserve", "torch_bf16")  # The others need sm90.
+# The others need sm90.
+SM80_PEERS = ("flaggems", "octavo_channel", "qserve", "torch_bf16", "vllm_marlin")
 # These do another job, and are no peers. They show how fast the card runs at the moment.
 ANCHOR = "cublaslt_per_tensor"
 BF16 = "cublas_bf16"

@@ -10,18 +10,38 @@ from torch.nn.functional import linear
 
 import octavo
 from octavo._bench.cases import CpuCase
+from octavo._bench.contenders import Product
 from octavo._bench.operands import fp8_formula, rotation
 from octavo._bench.result import Entries, Result, WrongResultError, admit, check_rows
+from octavo._bench.schemes import SCHEMES
+from octavo._bench.stored import Stored, random_stored
 from octavo._bench.timing import ROTATION_BYTES, Call
 
 
 def entries(case: CpuCase, result: Result) -> Entries:
     x = torch.randn(case.m, case.k, dtype=torch.bfloat16)
-    return _layer_entries(case, result, x) if case.n else _quantize_entries(case, result, x)
-
-
-def _layer_entries(case: CpuCase, result: Result, x: Tensor) -> Entries:
+    if not case.n:
+        return _quantize_entries(case, result, x)
     plain = torch.randn(case.n, case.k) * 0.02
+    if case.format in ("fp8", "w4a8"):
+        quantized = _quantized_input_entries(case, result, x, plain)
+    else:
+        quantized = _weight_only_entries(case, result, x)
+    return quantized | {
+        name: [
+            partial(linear, x.to(dtype), each)
+            for each in rotation(plain.to(dtype), _beyond_cache())
+        ]
+        for name, dtype in (("torch_bf16", torch.bfloat16), ("torch_fp32", torch.float32))
+    }
+
+
+def _checked(calls: Sequence[Product], expected: Tensor) -> Sequence[Call]:
+    check_rows(calls[0](), expected)
+    return calls
+
+
+def _quantized_input_entries(case: CpuCase, result: Result, x: Tensor, plain: Tensor) -> Entries:
     a: octavo.QuantizedTensor | octavo.Int8Rows
     weight: octavo.QuantizedTensor | octavo.Int4Weight
     if case.format == "fp8":
@@ -30,20 +50,33 @@ def _layer_entries(case: CpuCase, result: Result, x: Tensor) -> Entries:
         a, weight = octavo.quantize_int8(x), octavo.quantize_int4(plain, search=False)
     result.plan = octavo.explain_matmul(a, weight)
     expected = linear(octavo.dequantize(a), octavo.dequantize(weight))
+    calls = [partial(octavo.linear, x, each) for each in rotation(weight, _beyond_cache())]
+    return admit(result, {"octavo": partial(_checked, calls, expected)})
 
-    def ours() -> Sequence[Call]:
-        calls = [partial(octavo.linear, x, each) for each in rotation(weight, _beyond_cache())]
-        check_rows(calls[0](), expected)
-        return calls
 
-    def theirs(dtype: torch.dtype) -> Sequence[Call]:
-        return [
-            partial(linear, x.to(dtype), each)
-            for each in rotation(plain.to(dtype), _beyond_cache())
-        ]
+def _weight_only_entries(case: CpuCase, result: Result, x: Tensor) -> Entries:
+    stored = random_stored(SCHEMES[f"{case.format}_bf16"], case.n, case.k, x.device)
+    weight = stored.weight()
+    result.plan = octavo.explain_matmul(x, weight)
+    expected = linear(x.float(), octavo.dequantize(weight))
+    calls = [partial(octavo.linear, x, each) for each in rotation(weight, _beyond_cache())]
+    entrants = {"octavo": partial(_checked, calls, expected)}
+    if case.format == "int4":
+        entrants["torch_int4"] = partial(_checked, _torch_int4(x, stored), expected)
+    return admit(result, entrants)
 
-    peers = {"torch_bf16": theirs(torch.bfloat16), "torch_fp32": theirs(torch.float32)}
-    return admit(result, {"octavo": ours}) | peers
+
+def _torch_int4(x: Tensor, stored: Stored) -> Sequence[Product]:
+    """Its weights are `(code - 8) * scale + offset`."""
+    codes = torch.stack([stored.codes & 0xF, stored.codes >> 4], 2).flatten(1)
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    scales = stored.scales.T
+    groups = torch.stack([scales, torch.zeros_like(scales)], 2)
+    multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
+    return [
+        partial(multiply, x, each, stored.scheme.block_cols, groups.clone())
+        for each in rotation(packed, _beyond_cache())
+    ]
 
 
 def _beyond_cache() -> int:

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import octavo
-from octavo._bench import contenders
+from octavo._bench import contenders, humming
 from octavo._bench.cases import LinearCase
-from octavo._bench.operands import bf16_weights, quantized_inputs, random_weights
+from octavo._bench.operands import bf16_weights, quantized_inputs, random_weights, weight_values
 from octavo._bench.result import Entries, Result, admit, check_rows, row_error, sample_rows
 from octavo._bench.schemes import SCHEMES, Scheme
 from octavo._bench.timing import Call
@@ -30,8 +30,8 @@ def entries(
     weight = random_weights(scheme, case.n, case.k, device)[0]
     result.plan = octavo.explain_matmul(x, weight, input_format=scheme.inputs)
 
-    # cuBLAS does the same job as Octavo only where the inputs must stay as they are.
-    bf16 = "torch_bf16" if scheme.inputs == "none" else contenders.BF16
+    # cuBLAS stands in as the peer for 8-bit weights whose inputs must stay as they are.
+    bf16 = "torch_bf16" if scheme.inputs == "none" and not scheme.is_four_bit else contenders.BF16
     entrants: dict[str, tuple[Contender, Scheme]] = {
         "octavo": (_octavo, scheme),
         bf16: (_cublas_bf16, scheme),
@@ -40,6 +40,9 @@ def entries(
         entrants[f"octavo_{case.rival}"] = _octavo, SCHEMES[case.rival]
     if "cublaslt" in peers and case.scheme == "channel":
         entrants["cublaslt"] = _cublaslt_by_rows, scheme
+    if "humming" in peers and scheme.is_four_bit:
+        name = "humming" if scheme.inputs == "none" else "humming_without_quantiser"
+        entrants[name] = humming.products, scheme
     return admit(
         result, {name: partial(_checked, x, case.n, *each) for name, each in entrants.items()}
     )
@@ -48,7 +51,7 @@ def entries(
 def _checked(x: Tensor, n: int, contender: Contender, scheme: Scheme) -> Sequence[Call]:
     calls = contender(x, n, scheme)
     rows = sample_rows(len(x))
-    weight = octavo.dequantize(random_weights(scheme, n, x.shape[1], x.device)[0])
+    weight = weight_values(scheme, n, x.shape[1], x.device)
     # An 8-bit input format only permits quantising, so either product is right.
     inputs = [x[rows].float()]
     if scheme.inputs != "none":

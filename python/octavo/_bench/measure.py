@@ -6,11 +6,12 @@ from functools import partial
 import torch
 
 import octavo
-from octavo._bench import contenders, cpu, dense, grouped, layer, linear, stack, w4a8
+from octavo._bench import contenders, cpu, dense, grouped, humming, layer, linear, stack, w4a8
 from octavo._bench.cases import (
     Case,
     CpuCase,
     DenseCase,
+    FourBitCase,
     GroupedCase,
     LinearCase,
     MoeCase,
@@ -19,7 +20,20 @@ from octavo._bench.cases import (
 )
 from octavo._bench.operands import random_quantized
 from octavo._bench.result import Result, admit
+from octavo._bench.schemes import SCHEMES
 from octavo._bench.timing import Call, host_microseconds, take_turns, timer_for
+
+
+def compile_peers(cases: Sequence[Case], peers: Sequence[str], device: torch.device) -> None:
+    """Left to each case in turn, this would take far longer than the timing does."""
+    problems = []
+    for case in cases:
+        if isinstance(case, FourBitCase):
+            problems.append((SCHEMES[case.scheme], (case.m, case.n, case.k)))
+        elif isinstance(case, W4A8Case):
+            problems += [(each, (case.m, case.n, case.k)) for each in w4a8.HUMMING_SCHEMES]
+    if problems and "humming" in peers:
+        humming.compile_ahead(problems, device)
 
 
 def measure(case: Case, peers: Sequence[str], device: torch.device, use_recorded: bool) -> Result:

@@ -3,7 +3,7 @@
 import copy
 import math
 from functools import lru_cache
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,9 +11,12 @@ from torch import Tensor
 import octavo
 from octavo import Int8Rows
 from octavo._bench.schemes import Scheme
+from octavo._bench.stored import random_stored
 from octavo._bench.timing import ROTATION_BYTES, rotation_length
+from octavo._four_bit.records import Repacked
 from octavo._operands import AnyWeight
 from octavo._quantize import QuantizedTensor
+from octavo._weight import FourBitWeight
 
 Rotated = TypeVar("Rotated", bound=AnyWeight | Tensor)
 
@@ -40,6 +43,8 @@ def random_experts(experts: int, n: int, k: int, device: torch.device) -> Quanti
 @lru_cache(maxsize=2)
 def random_weights(scheme: Scheme, n: int, k: int, device: torch.device) -> list[AnyWeight]:
     """The `rotation` of one weight. The last two are kept, to serve a layer's other row counts."""
+    if scheme.is_four_bit:
+        return rotation(random_stored(scheme, n, k, device).weight())
     rows, cols = scheme.block(k)
     weight = torch.randn(n, k, dtype=torch.bfloat16, device=device)
     weight.clamp_(-448 / DEVIATION, 448 / DEVIATION)
@@ -51,9 +56,15 @@ def random_weights(scheme: Scheme, n: int, k: int, device: torch.device) -> list
 
 
 @lru_cache(maxsize=1)
+def weight_values(scheme: Scheme, n: int, k: int, device: torch.device) -> Tensor:
+    """Those of `random_weights`, in fp32."""
+    return octavo.dequantize(random_weights(scheme, n, k, device)[0])
+
+
+@lru_cache(maxsize=1)
 def bf16_weights(scheme: Scheme, n: int, k: int, device: torch.device) -> list[Tensor]:
     """The same as `random_weights`, dequantised."""
-    return rotation(octavo.dequantize(random_weights(scheme, n, k, device)[0], torch.bfloat16))
+    return rotation(weight_values(scheme, n, k, device).bfloat16())
 
 
 def _steps(length: int, run: int, device: torch.device) -> Tensor:
@@ -66,7 +77,7 @@ def quantized_inputs(x: Tensor, scheme: Scheme) -> QuantizedTensor | Int8Rows:
     """What `linear` would multiply, for a scheme that quantises its inputs."""
     if scheme.inputs == "int8":
         return octavo.quantize_int8(x, sums=True)
-    return octavo.quantize(x, scheme.block_cols)
+    return octavo.quantize(x, None if scheme.is_four_bit else scheme.block_cols)
 
 
 def values(x: QuantizedTensor, expert: int | None = None) -> Tensor:
@@ -88,8 +99,11 @@ def rotation(weight: Rotated, total: int | None = None) -> list[Rotated]:
 
     The default suits a GPU. Off one, it makes a single copy.
     """
-    parts = [weight] if isinstance(weight, Tensor) else vars(weight).values()
+    held = weight.repacked if isinstance(weight, FourBitWeight) else weight
+    parts = [held] if isinstance(held, Tensor) else vars(held).values()
     size = sum(part.nbytes for part in parts if isinstance(part, Tensor))
     rotates = total is not None or weight.device.type == "cuda"
     copies = rotation_length(size, total or ROTATION_BYTES) if rotates else 1
+    if isinstance(held, Repacked):  # A copy of the whole weight would unpack and repack it.
+        return [cast("Rotated", FourBitWeight.over(copy.deepcopy(held))) for _ in range(copies)]
     return [copy.deepcopy(weight) for _ in range(copies)]

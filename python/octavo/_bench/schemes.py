@@ -14,6 +14,12 @@ class Scheme:
     block_rows: int = 1
     block_cols: int | None = None
     """With `block_rows`, the weights that share a scale. `None` stands for all of K."""
+    has_zeros: bool = False
+
+    @property
+    def is_four_bit(self) -> bool:
+        """Whether it is one of the published 4-bit formats, which QServe's is not."""
+        return self.weights in ("int4", "mxfp4", "nvfp4")
 
     def block(self, k: int) -> tuple[int, int]:
         return self.block_rows, self.block_cols or k
@@ -36,4 +42,12 @@ SCHEMES = {
         if scheme.weights != "qserve"
     },
     "int8_group_bf16": Scheme("int8", "none", 1, 128),
+    "int4_bf16": Scheme("int4", "none", 1, 128),
+    "int4_zeros_bf16": Scheme("int4", "none", 1, 128, has_zeros=True),
+    "int4_g32_bf16": Scheme("int4", "none", 1, 32),
+    "int4_g32_zeros_bf16": Scheme("int4", "none", 1, 32, has_zeros=True),
+    "mxfp4_bf16": Scheme("mxfp4", "none", 1, 32),
+    "nvfp4_bf16": Scheme("nvfp4", "none", 1, 16),
+    "int4_fp8": Scheme("int4", "fp8", 1, 128),
+    "mxfp4_fp8": Scheme("mxfp4", "fp8", 1, 32),
 }

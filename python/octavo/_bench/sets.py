@@ -11,6 +11,7 @@ from octavo._bench.cases import (
     Case,
     CpuCase,
     DenseCase,
+    FourBitCase,
     GpuCase,
     GroupedCase,
     LinearCase,
@@ -38,7 +39,7 @@ DRAWN_SHAPES = 20
 
 @cache
 def load_cases() -> tuple[Case, ...]:
-    kinds = (_dense, _linear, _grouped, _moe, _w4a8, _stacks, _cpu)
+    kinds = (_dense, _linear, _four_bit, _grouped, _moe, _w4a8, _stacks, _cpu)
     return tuple(case for kind in kinds for case in kind())
 
 
@@ -47,18 +48,19 @@ def cases_of(sets: Sequence[str]) -> list[Case]:
 
 
 def with_shapes(sets: Sequence[str], shapes: Sequence[Shape]) -> list[Case]:
-    """Cases like those of the sets. No peer has a recorded time for them."""
-    patterns = [_pattern(name) for name in _lightest_first(sets)]
-    return [replace(each, m=m, n=n, k=k, recorded_us={}) for each in patterns for m, n, k in shapes]
+    """Cases like those of the sets, in each of their schemes."""
+    patterns = [each for name in _lightest_first(sets) for each in _patterns(name)]
+    return list(itertools.starmap(_reshaped, itertools.product(patterns, shapes)))
 
 
 def drawn_cases(sets: Sequence[str], seed: int) -> list[Case]:
-    """For one seed, the sets of a band all get the same shapes."""
-    cases = []
+    """For one seed, the sets of a band all get the same shapes. A set's schemes take turns."""
+    cases: list[Case] = []
     for name in _lightest_first(sets):
-        rows = _pattern(name).m
-        band = next(band for band, (_, most) in BANDS.items() if rows <= most)
-        cases += with_shapes([name], draw_shapes(band, seed, DRAWN_SHAPES, benchmark_layers()))
+        patterns = itertools.cycle(_patterns(name))
+        for band in _bands(name):
+            shapes = draw_shapes(band, seed, DRAWN_SHAPES, benchmark_layers())
+            cases += [_reshaped(next(patterns), shape) for shape in shapes]
     return cases
 
 
@@ -81,12 +83,30 @@ def _lightest_first(sets: Sequence[str]) -> list[str]:
     return sorted((name for name in SETS if name in sets), key=operations)
 
 
-def _pattern(name: str) -> ProductCase:
-    """The set's case with the most rows."""
+def _products(name: str) -> list[ProductCase]:
     products = [case for case in _members(name) if isinstance(case, ProductCase) and case.n]
     if not products:
         raise ValueError(f"--sets: expected sets of dense GPU matmuls for other shapes, got {name}")
-    return max(products, key=lambda case: case.m)
+    return products
+
+
+def _patterns(name: str) -> list[ProductCase]:
+    """One case for each of the set's schemes."""
+    return list({getattr(case, "scheme", None): case for case in _products(name)}.values())
+
+
+def _bands(name: str) -> list[str]:
+    """The one that the set is named for, or else all that it has cases in."""
+    rows = [case.m for case in _products(name)]
+    return [band for band in BANDS if name.endswith(band)] or [
+        band for band, (least, most) in BANDS.items() if any(least <= m <= most for m in rows)
+    ]
+
+
+def _reshaped(pattern: ProductCase, shape: Shape) -> Case:
+    """No peer has a recorded time for it."""
+    m, n, k = shape
+    return replace(pattern, m=m, n=n, k=k, recorded_us={})
 
 
 def _dense() -> Iterator[Case]:
@@ -103,6 +123,12 @@ def _linear() -> Iterator[Case]:
             name, (m, n, k) = f"{scheme}_{row.pop('band')}", _sizes(row, "m", "n", "k")
             recorded = _times(row) if scheme == RECORDED_SCHEME else {}
             yield LinearCase(name, m, n, k, scheme, RIVALS.get(scheme), recorded_us=recorded)
+
+
+def _four_bit() -> Iterator[Case]:
+    for row in _read("w4_cases.csv"):
+        name, scheme, (m, n, k) = row.pop("set"), row.pop("scheme"), _sizes(row, "m", "n", "k")
+        yield FourBitCase(name, m, n, k, scheme, recorded_us=_times(row))
 
 
 def _grouped() -> Iterator[Case]:
@@ -138,6 +164,7 @@ def _stacks() -> Iterator[Case]:
 def _cpu() -> Iterator[Case]:
     for form in ("fp8", "w4a8"):
         yield from (CpuCase("cpu_quantize", m, 0, 4096, form) for m in (256, 4096))
+    for form in ("fp8", "w4a8", "int4", "mxfp4", "nvfp4"):
         for phase, m in (("decode", 1), ("prefill", 256)):
             for n, k in ((4096, 4096), (14336, 4096), (4096, 14336)):  # Llama-3-8B's.
                 yield CpuCase(f"cpu_{form}_{phase}", m, n, k, form)

@@ -1,6 +1,5 @@
 """Prepares and checks the W4A8 cases. Humming races live, and cuBLAS's bf16 runs as context."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,21 +8,17 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import octavo
-from octavo._bench import contenders
+from octavo._bench import contenders, humming
 from octavo._bench.cases import W4A8Case
-from octavo._bench.operands import bf16_weights, random_weights, rotation
+from octavo._bench.operands import bf16_weights, quantized_inputs, random_weights
 from octavo._bench.result import Entries, Result, admit, check_rows, sample_rows
-from octavo._bench.schemes import SCHEMES
+from octavo._bench.schemes import SCHEMES, Scheme
+from octavo._bench.stored import random_stored
 from octavo._bench.timing import Call
 
 SCHEME = SCHEMES["w4a8"]
-GROUP = 128
-# Humming takes either type of 8-bit input. The keys are its names for them.
-HUMMING_INPUTS: dict[str, Callable[[Tensor], octavo.Int8Rows | octavo.QuantizedTensor]] = {
-    "int8": octavo.quantize_int8,
-    "float8e4m3": partial(octavo.quantize, block=None),
-}
-HUMMING_TOLERANCE = 2e-2  # It adds the parts of a split sum in bf16.
+# Humming cannot read QServe's format, so it gets INT4 weights, with either type of 8-bit input.
+HUMMING_SCHEMES = (Scheme("int4", "int8", 1, 128), Scheme("int4", "fp8", 1, 128))
 
 
 def entries(case: W4A8Case, result: Result, peers: Sequence[str], device: torch.device) -> Entries:
@@ -47,48 +42,15 @@ def entries(case: W4A8Case, result: Result, peers: Sequence[str], device: torch.
     entrants: dict[str, Callable[[], Sequence[Call]]] = {"octavo": ours, contenders.BF16: bf16}
     if "humming" in peers:
         entrants |= {
-            f"humming+{each}": partial(humming, x, case.n, each) for each in HUMMING_INPUTS
+            f"humming+{each.inputs}": partial(_humming, x, case.n, each) for each in HUMMING_SCHEMES
         }
     return admit(result, entrants)
 
 
-def humming(x: Tensor, n: int, inputs: str) -> Sequence[Call]:
-    """It cannot read QServe's format, so it gets symmetric INT4 weights in groups of 128."""
-    (m, k), device = x.shape, x.device
-    codes = torch.randint(16, (n, k), dtype=torch.uint8, device=device)
-    scales = (torch.rand(n, k // GROUP, dtype=x.dtype, device=device) + 0.5) / 256
-    layer = importlib.import_module("humming.layer").HummingLayer(
-        shape_n=n,
-        shape_k=k,
-        weight_config={"dtype": "uint4", "group_size": GROUP},
-        input_config={"dtype": inputs},
-        pad_n_to_multiple=256,
-        pad_k_to_multiple=GROUP,
-        torch_dtype=x.dtype,
-    )
-    packed = (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int32)
-    layer.to_empty(device=device).locks.zero_()
-    layer.load_from_tensors({"weight": packed, "weight_scale": scales})
-    layer.transform()
-    # Given no tile, it would compile the kernels of every row count.
-    tile = importlib.import_module("humming.tune").get_heuristics_config(
-        layer.humming_config, shape_m=m, gemm_type="dense"
-    )
-    a = HUMMING_INPUTS[inputs](x)
-    multiply = partial(
-        importlib.import_module("humming.forward").humming_forward,
-        layer.humming_config,
-        a.codes,
-        input_scale=a.scales,
-        weight_scale_2=getattr(layer, "weight_scale_2", None),
-        tuning_config={**tile, "use_pdl": True},
-    )
-    calls = [
-        partial(multiply, each, layer.weight_scale.data.clone(), locks=layer.locks.clone())
-        for each in rotation(layer.weight.data)
-    ]
-    rows = sample_rows(m)
-    values = (codes.unflatten(1, (-1, GROUP)).float() - 8) * scales[..., None]
-    expected = linear(octavo.dequantize(a)[rows], values.flatten(1))
-    check_rows(calls[0]()[rows], expected, HUMMING_TOLERANCE)
+def _humming(x: Tensor, n: int, scheme: Scheme) -> Sequence[Call]:
+    calls = humming.products(x, n, scheme)
+    rows = sample_rows(len(x))
+    weight = octavo.dequantize(random_stored(scheme, n, x.shape[1], x.device).weight())
+    expected = linear(octavo.dequantize(quantized_inputs(x[rows], scheme)), weight)
+    check_rows(calls[0]()[rows], expected, humming.TOLERANCE)
     return calls

@@ -23,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, RuntimeError, ValueError) as error:
         print(f"octavo: {error}", file=sys.stderr)
         return 1
+    except MemoryError:
+        print("octavo: out of memory", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -13,9 +13,10 @@ from rich.progress import track
 
 import octavo
 from octavo._bench import contenders, report
-from octavo._bench.cases import RECORDED_DEVICE, Case, DenseCase
-from octavo._bench.measure import measure, measure_host_times
+from octavo._bench.cases import RECORDED_DEVICE, Case, DenseCase, LinearCase
+from octavo._bench.measure import compile_peers, measure, measure_host_times
 from octavo._bench.result import Result
+from octavo._bench.schemes import SCHEMES
 from octavo._bench.sets import CPU_SETS, GPU_SETS, SETS, cases_of, drawn_cases, with_shapes
 from octavo._cli import common
 
@@ -46,6 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time other models' layers instead, at random row counts, in block FP8 or for --sets",
     )
     parser.add_argument(
+        "--formats",
+        nargs="+",
+        choices=SCHEMES,
+        metavar="FORMAT",
+        help="time only the `linear` cases in these formats, such as int4_bf16 or mxfp4_fp8",
+    )
+    parser.add_argument(
         "--peers", nargs="*", choices=contenders.MODULES, help="default: all that are installed"
     )
     parser.add_argument(
@@ -61,11 +69,13 @@ def run(args: argparse.Namespace) -> None:
     sets = args.sets or (DRAWN_SETS if args.draw is not None else ())
     device = _choose_device(sets, needs_gpu=not args.shape)
     cases = _choose_cases(args, sets or (GPU_SETS if device.type == "cuda" else CPU_SETS))
+    cases = _in_formats(cases, args.formats) if args.formats else cases
     peers = _choose_peers(args.peers, device)
     args.output.mkdir(parents=True, exist_ok=True)
 
     output = common.console()
     output.print(f"{common.describe(device)}; peers: {', '.join(peers) or 'built in'}")
+    compile_peers(cases, peers, device)
     results, errors = _measure_all(cases, peers, device, args.output / "cases.jsonl", output)
     host_times = measure_host_times(device) if device.type == "cuda" else {}
 
@@ -123,6 +133,13 @@ def _choose_cases(args: argparse.Namespace, sets: Sequence[str]) -> list[Case]:
     if args.shape and args.sets:
         return with_shapes(sets, args.shape)
     return [DenseCase("custom", *shape) for shape in args.shape] if args.shape else cases_of(sets)
+
+
+def _in_formats(cases: Sequence[Case], formats: Sequence[str]) -> list[Case]:
+    kept = [case for case in cases if isinstance(case, LinearCase) and case.scheme in formats]
+    if not kept:
+        raise RuntimeError(f"--formats: expected one that the sets have, got {', '.join(formats)}")
+    return [*kept]
 
 
 def _choose_device(sets: Sequence[str], needs_gpu: bool) -> torch.device:

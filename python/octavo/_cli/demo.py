@@ -28,6 +28,9 @@ FORMATS: dict[str, tuple[Callable[[Tensor], AnyWeight], InputFormat | None]] = {
     "int8": (partial(octavo.quantize_weight, format="int8"), None),
     "int8-weight-only": (partial(octavo.quantize_weight, format="int8"), "none"),
     "w4a8": (octavo.quantize_int4, None),
+    "int4": (partial(octavo.quantize_weight, format="int4"), None),
+    "mxfp4": (partial(octavo.quantize_weight, format="mxfp4"), None),
+    "nvfp4": (partial(octavo.quantize_weight, format="nvfp4"), None),
 }
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import octavo
 from octavo._cli import common
+from octavo._models.checkpoint import transformers
 from octavo._models.recipe import FORMATS
-from octavo._models.skeleton import transformers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    try:
+        args.prompt.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"PROMPT: expected UTF-8, but character {error.start + 1} is not"
+        ) from None
+    if not sys.stderr.isatty():
+        transformers().logging.disable_progress_bar()
     model = octavo.from_pretrained(
         args.model, device=args.device, format=args.format, input_format=args.input_format
     )
@@ -45,7 +53,12 @@ def run(args: argparse.Namespace) -> None:
     text = args.prompt
     if chats:
         turns = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        try:
+            text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise ValueError(
+                f"{args.model}: its chat template failed, which --raw avoids: {error}"
+            ) from None
     ids = tokenizer(text, add_special_tokens=not chats, return_tensors="pt").input_ids.to(
         model.device
     )

@@ -55,7 +55,8 @@ def quantize_int4(
     padding = (0, -k % layout.GROUP if k else layout.GROUP)
     round_band = _by_channel if group_size is None else _by_group
     bands = [round_band(pad(weight[rows].float(), padding), search) for rows in layout.bands(n, k)]
-    codes, zero_points, scales, *groups = (torch.cat(parts) for parts in zip(*bands, strict=True))
+    with torch.autocast("cpu", enabled=False):  # Under bf16's, `cat` refuses fp16.
+        codes, zero_points, scales, *groups = map(torch.cat, zip(*bands, strict=True))
     if not scales.isfinite().all():
         channel = int((~scales.isfinite()).nonzero()[0])
         raise ValueError(

@@ -127,4 +127,5 @@ def dequantize_weight(weight: Int4Weight, dtype: torch.dtype) -> Tensor:
         return (scaled if weight.zeros is None else scaled - weight.zeros[rows, None]).to(dtype)
 
     n, k = weight.shape
-    return torch.cat([band(*each) for each in integers(weight)])[:n, :k].contiguous()
+    with torch.autocast("cpu", enabled=False):  # Under bf16's, `cat` refuses fp16.
+        return torch.cat([band(*each) for each in integers(weight)])[:n, :k].contiguous()

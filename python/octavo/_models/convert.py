@@ -1,14 +1,19 @@
 """Quantises a model that is already in memory."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from octavo._arguments import wrong_type
-from octavo._models import layers, survey
-from octavo._models.recipe import Format, Recipe
+from octavo._formats.matrix import Matrix
+from octavo._formats.writing import Writer
+from octavo._models import layers
+from octavo._models.recipe import Format, Recipe, Rounder
+from octavo._models.slots import Slot, slots_of
 from octavo._operands import InputFormat
 from octavo.nn._frozen import FrozenModule
 
@@ -26,51 +31,61 @@ def convert(
 ) -> Model:
     """Replaces the model's `Linear`, `Conv1D` and experts modules with quantised ones, in place.
 
-    Embeddings, routers and heads are left alone, and so is a layer whose weight is tied, or is read
-    by other modules. If any layer is refused, the model is unchanged.
+    Embeddings, routers and heads are left alone, and so is a layer that has hooks, or whose weight
+    is tied or is read by other modules. If any layer is refused, the model is unchanged.
 
     Args:
         format: `"fp8"` has a scale for each square block, and `"fp8-channel"` and `"int8"` have one
-            for each channel. `"w4a8"` is QServe's 4-bit format.
+            for each channel. `"int4"`, `"mxfp4"` and `"nvfp4"` are as in `quantize_weight`, and
+            `"w4a8"` is QServe's 4-bit format.
         skip: More modules to leave alone, by any run of parts of their names, such as `self_attn`,
             `layers.0` or `vision*`. Stacked experts are one module.
         block: The side of FP8's blocks. By default the largest of 128, 64 and 32 that divides every
             matrix, or else 128.
-        input_format: As in `octavo.linear`. By default it is the 8-bit type that goes with the
-            weights. The model's config records it.
+        input_format: As in `octavo.linear`. By default it is the 8-bit type that goes with 8-bit
+            weights or QServe's, and `"none"` for the others. The model's config records it.
     """
     if not isinstance(model, nn.Module):
         raise wrong_type("model", "a torch.nn.Module", model)
     if any(isinstance(each, FrozenModule) for each in model.modules()):
         raise ValueError("model: expected unquantised layers alone, as its config names one format")
-    chosen = survey.worth_quantizing(model, skip)
-    if not chosen:
-        raise ValueError("model: expected layers to quantise inside it, but found none")
-    recipe = Recipe.of(format, block, input_format, chosen.values())
-    config = recipe.config(model, chosen)
-    made: dict[nn.Module, nn.Module] = {}
-    for name, module in chosen.items():
-        if module not in made:
-            made[module] = _quantized(name, module, recipe).train(module.training)
-    for name, module in chosen.items():
-        model.set_submodule(name, made[module])
-    if hasattr(model, "save_pretrained"):
-        model.config.quantization_config = config  # type: ignore[union-attr]
+
+    def read(slot: Slot) -> Tensor:
+        weight = model.get_parameter(f"{slot.module}.{slot.parameter}")
+        if weight.is_meta:
+            raise ValueError(
+                f"{slot.module}: expected weights with values, got them on the meta device"
+            )
+        return slot.part_of(weight)
+
+    recipe = Recipe.of(model, format, skip, block, input_format)
+    replace_modules(model, recipe, read)
     return model
 
 
-def _quantized(name: str, module: nn.Module, recipe: Recipe) -> nn.Module:
-    weights = dict(module.named_parameters())
-    if any(weight.is_meta for weight in weights.values()):
-        raise ValueError(f"{name}: expected weights with values, got them on the meta device")
-    if survey.is_linear(module):
-        return recipe.linear(name, weights["weight"], weights.get("bias"), survey.is_conv1d(module))
-    stacks = layers.stacked_names(module)
-    if recipe.makes_stacks:
-        gate_up, down = (recipe.stack(name, weights[each]) for each in stacks)
-        return layers.experts_for(module, gate_up, down, recipe.input_format)
-    experts: list[dict[str, nn.Module]] = [{} for _ in weights["down_proj"]]
-    for stack in stacks:
-        for expert, projection, matrix in layers.unstacked(stack, weights[stack]):
-            experts[expert][projection] = recipe.linear(name, matrix)
-    return layers.looped_experts_for(module, experts)
+def replace_modules(
+    model: Any,
+    recipe: Recipe,
+    read: Callable[[Slot], Tensor],
+    steps: Callable[[Any], Any] = iter,
+) -> None:
+    """`steps` goes through the modules, and may show the progress."""
+    slots = [slot for each in recipe.modules.items() for slot in slots_of(*each)]
+    schemes = {slot.name: recipe.scheme(recipe.modules[slot.module]) for slot in slots}
+    rounder = Rounder({slot.name: partial(read, slot) for slot in slots})
+
+    def quantized(slot: Slot) -> Matrix:
+        return rounder.quantized(slot.name, schemes[slot.name], read(slot), slot.module)
+
+    made: dict[nn.Module, nn.Module] = {}
+    for name, module in steps(recipe.modules.items()):
+        if module not in made:
+            layer = layers.layer_for(name, module, quantized, recipe.layers_input_format(module))
+            assert layer is not None
+            made[module] = layer
+    for name, module in recipe.modules.items():
+        layers.put_in_place(model, name, made[module])
+    if "transformers" in sys.modules:  # Or else none of its models can be here.
+        from octavo._models.quantizer import mark_converted
+
+        mark_converted(model, Writer(schemes))

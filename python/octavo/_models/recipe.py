@@ -1,162 +1,140 @@
-"""How to quantise a model, and how its config says so."""
+"""Which of a model's modules to quantise, and how."""
 
+import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 
-from octavo._arguments import check_choice, resolve_block
+from octavo._arguments import FLOATS, check_choice, resolve_block
+from octavo._formats.matrix import Quantized
+from octavo._formats.scheme import PER_CHANNEL, Block, Scheme
+from octavo._formats.writing import used_inputs
+from octavo._four_bit import rounding
+from octavo._four_bit.stored import FORMATS as FOUR_BIT_FORMATS
 from octavo._int4.rounding import quantize_int4
-from octavo._models.scheme import NUMBER_TYPES
-from octavo._models.survey import holds_experts, is_conv1d, is_linear
-from octavo._operands import INPUT_FORMATS, AnyWeight, InputFormat
+from octavo._models import survey
+from octavo._models.slots import slots_of
+from octavo._operands import INPUT_FORMATS, InputFormat
 from octavo._quantize import quantize
-from octavo._regrid import BlockScaled
 from octavo._weight import quantize_weight
-from octavo.nn import QuantizedLinear
-from octavo.nn._linear import linear_of
 
-Format = Literal["fp8", "w4a8", "fp8-channel", "int8"]
-Config = dict[str, Any]
+Format = Literal["fp8", "w4a8", "fp8-channel", "int8", "int4", "mxfp4", "nvfp4"]
+# The weights of each, and their block. FP8's square one depends on the model.
+_FORMATS: dict[Format, tuple[str, Block]] = {
+    "fp8": ("fp8", (128, 128)),
+    "w4a8": ("qserve", (1, 128)),
+    "fp8-channel": ("fp8", PER_CHANNEL),
+    "int8": ("int8", PER_CHANNEL),
+    "int4": ("int4", (1, 32)),
+    "mxfp4": ("mxfp4", (1, 32)),
+    "nvfp4": ("nvfp4", (1, 16)),
+}
+FORMATS = tuple(_FORMATS)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    quantizer: Callable[[Tensor], AnyWeight]
+    modules: dict[str, nn.Module]
+    format: str
+    block: Block
     input_format: InputFormat | None
-    entries: Callable[[list[str], list[str]], Config]
-    """The config, from the classes that are quantised and the names of the layers that are not."""
-    block: int | None = None
-    """The side of its square blocks, if it has them."""
-    makes_stacks: bool = True
-    """Whether the quantiser takes a stack of experts, for a grouped kernel to multiply."""
-    stores_stacks: bool = False
-    """Whether other programs read experts that are stored stacked."""
 
     @staticmethod
     def of(
+        model: nn.Module,
         format: Format,
-        block: int | None,
-        input_format: InputFormat | None,
-        modules: Iterable[nn.Module],
+        skip: Sequence[str] = (),
+        side: int | None = None,
+        input_format: InputFormat | None = None,
     ) -> "Recipe":
         check_choice("format", format, FORMATS)
         check_choice("input_format", input_format, (*INPUT_FORMATS, None))
-        side = _fitting_side(modules) if block is None else resolve_block((block, block), ())[0]
-        recipe = _RECIPES[format](side, input_format)
-        if block is not None and recipe.block is None:
-            raise ValueError(f"block: expected None for {format}, got {block}")
-        return recipe
+        modules, (weights, block) = survey.worth_quantizing(model, skip), _FORMATS[format]
+        if format == "fp8":
+            side = _fitting_side(modules) if side is None else side
+            block = resolve_block((side, side), ())
+        elif side is not None:
+            raise ValueError(f"block: expected None for {format}, got {side}")
+        if format in FOUR_BIT_FORMATS:
+            modules = _in_whole_groups(modules, block[1] or 1)
+        if not modules:
+            raise ValueError("model: expected layers to quantise inside it, but found none")
+        return Recipe(modules, weights, block, input_format)
 
-    def linear(
-        self, name: str, weight: Tensor, bias: Tensor | None = None, conv1d: bool = False
-    ) -> QuantizedLinear:
-        quantized = self._quantized(name, weight.mT if conv1d else weight)
-        return linear_of(quantized, bias, self.input_format, conv1d)
+    def scheme(self, module: nn.Module) -> Scheme:
+        """transformers reads no zeros for experts."""
+        is_stack = survey.is_experts(module)
+        inputs = used_inputs(self.format, self.input_format, is_stack)
+        return Scheme(self.format, self.block, inputs, self.format == "int4" and not is_stack)
 
-    def stack(self, name: str, weight: Tensor) -> BlockScaled:
-        quantized = self._quantized(name, weight)
-        assert isinstance(quantized, BlockScaled)
-        return quantized
+    def layers_input_format(self, module: nn.Module) -> InputFormat | None:
+        """With `None` QServe's layers always quantise their inputs, which `"int8"` only permits."""
+        return self.input_format if self.format == "qserve" else self.scheme(module).input_format
 
-    def config(self, model: nn.Module, quantized: Mapping[str, nn.Module]) -> Config:
-        """The `quantization_config`, for a model that is not yet converted."""
-        classes = {"Conv1D" if is_conv1d(each) else "Linear" for each in quantized.values()}
-        layers = {
-            name
-            for name, each in model.named_modules()
-            if is_linear(each) or holds_experts(name, each)
-        }
-        config = self.entries(sorted(classes), sorted(layers.difference(quantized)))
-        if "Conv1D" in classes and config["quant_method"] == "compressed-tensors":
-            warnings.warn(
-                "transformers misreads Conv1D layers that are saved in this format, and may give "
-                "no error; load such a checkpoint with octavo.from_pretrained",
-                stacklevel=2,
-            )
-        return config
 
-    def _quantized(self, name: str, weight: Tensor) -> AnyWeight:
+class Rounder:
+    """Quantises matrices by name. `weights` reads each, as `[N, K]`."""
+
+    def __init__(self, weights: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._weights = weights
+        self._families: dict[str, list[str]] = {}
+        for name in weights:
+            self._families.setdefault(_family(name), []).append(name)
+        self._largest = functools.cache(self._largest_in)
+
+    def quantized(self, name: str, scheme: Scheme, weight: Tensor, place: str) -> Quantized:
+        """A refusal begins with `place`."""
         try:
-            result = self.quantizer(weight)
+            check_choice("weight", weight.dtype, FLOATS)
+            result = self._rounded(name, scheme, weight.detach())
         except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-        if not result.scales.isfinite().all():
-            raise ValueError(f"{name}: expected finite values, got NaN or infinity")
+            raise ValueError(f"{place}: {error}") from None
+        if result.scales.element_size() > 1 and not result.scales.isfinite().all():
+            raise ValueError(f"{place}: expected finite values, got NaN or infinity")
         return result
 
+    def _rounded(self, name: str, scheme: Scheme, weight: Tensor) -> Quantized:
+        format, block = scheme.format, resolve_block(scheme.block, weight.shape)
+        if format == "qserve":
+            return quantize_int4(weight)
+        if format in FOUR_BIT_FORMATS:
+            # Engines fuse a module's matrices, such as q, k and v, and keep one global scale.
+            shared = self._largest(_family(name)) if format == "nvfp4" else None
+            return rounding.quantize(weight, format, block[1], not scheme.has_zeros, shared)
+        if scheme.block != PER_CHANNEL and scheme.input_format == "fp8":
+            return quantize(weight, block)  # Callers rely on these giving `Fp8Linear`.
+        return quantize_weight(weight, format, group_size=block)
 
-def _fitting_side(modules: Iterable[nn.Module]) -> int:
+    def _largest_in(self, family: str) -> float:
+        """A matrix that is not finite is refused under its own name."""
+        sizes = (self._weights[name]().detach().abs().max() for name in self._families[family])
+        return max((float(each) for each in sizes if each.isfinite()), default=0)
+
+
+def _family(name: str) -> str:
+    return name.rsplit(".", 2)[0] if name.count(".") > 1 else ""
+
+
+def _shapes(name: str, module: nn.Module) -> Iterable[Sequence[int]]:
+    slots = (slot for slot in slots_of(name, module) if not slot.expert)
+    return (slot.part_of(module.get_parameter(slot.parameter)).shape for slot in slots)
+
+
+def _fitting_side(modules: Mapping[str, nn.Module]) -> int:
     """The largest block that divides every matrix, as transformers reads no other."""
-    sides = {
-        side for each in modules for p in each.parameters() if p.dim() > 1 for side in p.shape[-2:]
-    }
+    sides = {side for each in modules.items() for shape in _shapes(*each) for side in shape}
     return next((size for size in (128, 64, 32) if all(side % size == 0 for side in sides)), 128)
 
 
-def _fp8_in_blocks(side: int, input_format: InputFormat | None) -> Recipe:
-    if input_format not in ("fp8", None):  # DeepSeek's config cannot leave the inputs unquantised.
-        return _compressed_tensors("float", side, input_format)
-
-    def entries(_: list[str], skipped: list[str]) -> Config:
-        return {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [side, side],
-            "modules_to_not_convert": skipped,
-        }
-
-    return Recipe(partial(quantize, block=(side, side)), "fp8", entries, side, stores_stacks=True)
-
-
-def _qserve(_: int, input_format: InputFormat | None) -> Recipe:
-    def entries(_: list[str], skipped: list[str]) -> Config:
-        config = {"quant_method": "qoq", "wbits": 4, "group_size": 128}
-        inputs = {} if input_format in ("int8", None) else {"abits": 16}
-        return config | inputs | {"modules_to_not_convert": skipped}
-
-    return Recipe(quantize_int4, input_format, entries, makes_stacks=False)
-
-
-def _by_channel(number_type: str, _: int, input_format: InputFormat | None) -> Recipe:
-    return _compressed_tensors(number_type, None, input_format)
-
-
-def _compressed_tensors(
-    number_type: str, side: int | None, input_format: InputFormat | None
-) -> Recipe:
-    own, layout = NUMBER_TYPES[number_type], f"{number_type}-quantized"
-    numbers = {"type": number_type, "num_bits": 8, "symmetric": True}
-    scales: Config = {"strategy": "channel"}
-    if side is not None:
-        scales = {"strategy": "block", "block_structure": [side, side]}
-    # No kernel mixes two 8-bit types, so any other `input_format` leaves the inputs as they are.
-    by_token = numbers | {"strategy": "token", "dynamic": True}
-    inputs = by_token if input_format in (own, None) else None
-
-    def entries(classes: list[str], skipped: list[str]) -> Config:
-        group = {"targets": classes, "weights": numbers | scales, "input_activations": inputs}
-        return {
-            "quant_method": "compressed-tensors",
-            "format": layout,
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": group | {"format": layout}},
-            "ignore": skipped,
-        }
-
-    quantizer = partial(quantize_weight, format=own, group_size=side and (side, side))
-    return Recipe(quantizer, input_format or own, entries, side)
-
-
-# Each takes the side that a square block would have, and the `input_format` that was asked for.
-_RECIPES: dict[Format, Callable[[int, InputFormat | None], Recipe]] = {
-    "fp8": _fp8_in_blocks,
-    "w4a8": _qserve,
-    "fp8-channel": partial(_by_channel, "float"),
-    "int8": partial(_by_channel, "int"),
-}
-FORMATS = tuple(_RECIPES)
+def _in_whole_groups(modules: Mapping[str, nn.Module], size: int) -> dict[str, nn.Module]:
+    kept = {x: y for x, y in modules.items() if all(k % size == 0 for _, k in _shapes(x, y))}
+    if left := [name for name in modules if name not in kept]:
+        warnings.warn(
+            f"{survey.some_of(left)} stay unquantised: compressed-tensors takes only inputs that "
+            f"are a multiple of {size} wide",
+            stacklevel=1,
+        )
+    return kept

@@ -13,8 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+_NAMES_SHOWN = 5
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -34,14 +36,39 @@ def holds_experts(name: str, module: nn.Module) -> bool:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Stacked experts with no bias, in the usual layout."""
+    """Stacked experts that do nothing but two products, with or without biases, and a gate."""
+    if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
+        return False
     names = {name for name, _ in module.named_parameters()}
-    return (
-        hasattr(module, "has_gate")
-        and names in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
-        and not getattr(module, "is_transposed", False)
-        and getattr(module, "is_concatenated", True)
-    )
+    return names == {*weight_names(module), *bias_names(module)}
+
+
+def has_usual_layout(experts: nn.Module) -> bool:
+    """Other programs read no other once it is quantised, or only in one format."""
+    is_concatenated = getattr(experts, "is_concatenated", True)
+    return is_concatenated and not is_transposed(experts) and not bias_names(experts)
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether its weights are `[K, N]`."""
+    return is_conv1d(module) or getattr(module, "is_transposed", False) is True
+
+
+def weight_names(module: nn.Module) -> tuple[str, ...]:
+    if is_linear(module):
+        return ("weight",)
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def bias_names(experts: nn.Module) -> tuple[str, ...]:
+    has_bias = getattr(experts, "has_bias", False)
+    return tuple(f"{name}_bias" for name in weight_names(experts) if has_bias)
+
+
+def some_of(names: Sequence[str]) -> str:
+    """For a message."""
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def replaceable(model: nn.Module) -> dict[str, nn.Module]:
@@ -63,23 +90,43 @@ def worth_quantizing(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Modu
     for pattern in skip:
         if not any(_matches(name, [pattern]) for name in names):
             raise ValueError(f"skip: expected the names of modules, but none matches {pattern!r}")
-    for name, module in model.named_modules():
-        if holds_experts(name, module) and not is_experts(module) and not _matches(name, skip):
-            warnings.warn(
-                f"{type(module).__name__} stays unquantised: Octavo has no layer for its layout",
-                stacklevel=1,
-            )
     body = set(getattr(model, "base_model", model).modules())
     body.discard(getattr(model, "get_output_embeddings", lambda: None)())
     owners = Counter(id(each) for module in model.modules() for each in module.parameters(False))
-    return {
+    ties = getattr(model, "all_tied_weights_keys", None) or {}  # They are made after loading.
+    tied = {name.rpartition(".")[0] for name in (*ties, *ties.values())}
+    chosen = {
         name: module
         for name, module in replaceable(model).items()
         if module in body
+        and (is_linear(module) or has_usual_layout(module))
+        and name not in tied
         and all(owners[id(each)] == 1 for each in module.parameters())
         and not _is_router(model, name)
         and not _matches(name, skip)
     }
+    for name, module in model.named_modules():
+        is_usual = is_experts(module) and has_usual_layout(module)
+        if holds_experts(name, module) and not is_usual and not _matches(name, skip):
+            warnings.warn(
+                f"{type(module).__name__} stays unquantised: Octavo does not quantise its layout",
+                stacklevel=1,
+            )
+    if altered := [name for name, module in chosen.items() if _is_altered(module)]:
+        warnings.warn(
+            f"{some_of(altered)} stay unquantised: a quantised layer would lose their hooks, "
+            "pruning, parametrisations or patched forward",
+            stacklevel=1,
+        )
+    return {name: module for name, module in chosen.items() if not _is_altered(module)}
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """accelerate patches `forward` to move inputs between devices, which a layer can take over."""
+    forward = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
+    is_patched = forward is not None and forward != type(module).forward.__get__(module)
+    has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
+    return is_patched or has_hooks or parametrize.is_parametrized(module)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

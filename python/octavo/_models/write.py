@@ -2,23 +2,46 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from octavo._models import files, layers, survey
+from octavo._formats import writing
+from octavo._formats.files import CPU, INDEX
+from octavo._formats.matrix import Matrix, stacked, transposed, values
+from octavo._formats.scheme import Scheme, is_packed
+from octavo._models import describe, folders, names, survey
 from octavo._models.checkpoint import Checkpoint
-from octavo._models.recipe import Format, Recipe
+from octavo._models.intake import Intake
+from octavo._models.proxies import Catalogue
+from octavo._models.recipe import Format, Recipe, Rounder
+from octavo._models.slots import Slot
 from octavo._operands import InputFormat
-from octavo._quantize import dequantize
-from octavo.nn._frozen import stored
 
 Report = Callable[[str, float | None], None]
 """Is told of each tensor that is done, with its relative error if it was quantised."""
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One quantised weight of the result."""
+
+    name: str
+    """The model's name for it, or an expert's key."""
+    origin: str
+    """A tensor of the source that it comes from, which decides its file."""
+    shape: Sequence[int]
+    scheme: Scheme
+    read: Callable[[int | None], Tensor]
+    """An expert of it, or with `None` the matrix that it is, as `[N, K]`."""
+    is_transposed: bool = False
 
 
 class Quantization:
@@ -34,77 +57,123 @@ class Quantization:
             raise ValueError(
                 f"{checkpoint.folder}: expected unquantised weights, got quantised ones"
             )
-        chosen = survey.worth_quantizing(checkpoint.model, skip)
-        if not chosen:
+        plan = partial(Recipe.of, format=format, skip=skip, side=block, input_format=input_format)
+        self._intake = Intake(checkpoint, plan=plan, is_dry=True)
+        assert self._intake.recipe is not None
+        self.recipe, self._files = self._intake.recipe, checkpoint.files
+        self._companions = folders.companions(checkpoint.folder, self._files.paths)
+        self._jobs: dict[str, _Job] = {}
+        self._taken: set[str] = set()
+        """The source's tensors that the jobs take the place of."""
+        modules = self._plan_jobs()
+        if not self._jobs:
             raise ValueError(f"{checkpoint.folder}: expected layers to quantise, but found none")
-        self._checkpoint = checkpoint
-        self.recipe = Recipe.of(format, block, input_format, chosen.values())
-        self._config = checkpoint.config | {
-            "quantization_config": self.recipe.config(checkpoint.model, chosen)
-        }
-        self._targets: dict[str, tuple[str, torch.Size, bool]] = {}
-        for name, module in chosen.items():
-            for weight, blank in self._weights_of(name, module):
-                if weight not in checkpoint.keys:
-                    raise checkpoint.refusal(weight, "this tensor, but it is missing")
-                target = weight, blank.shape, survey.is_conv1d(module)
-                self._targets[checkpoint.keys[weight]] = target
+        self._writer = writing.Writer({key: job.scheme for key, job in self._jobs.items()})
+        self._copied = [key for key in self._files.entries if key not in self._taken]
+        shapes = {key: job.shape for key, job in self._jobs.items()}
+        copied = {key: self._files.entries[key].shape for key in self._copied}
+        settings = describe.config(self._intake.model, self._writer, modules, shapes, copied)
+        self._config = checkpoint.config | {"quantization_config": settings}
+        self.count = len(self._jobs) + len(self._copied)
 
     def write(self, out: Path, device: torch.device, report: Report) -> None:
         """config.json comes last, so that nothing loads the folder before it is whole."""
-        source = self._checkpoint.files
+        rounder = Rounder({job.name: partial(job.read, None) for job in self._jobs.values()})
+        keys: dict[Path, list[str]] = {path: [] for path in self._files.paths}
+        for key in self._copied:
+            keys[self._files.entries[key].path].append(key)
+        for key, job in self._jobs.items():
+            keys[self._files.entries[job.origin].path].append(key)
+        batches = [batch for batch in keys.values() if batch]
         places: dict[str, str] = {}
-        total = 0
-        for number, path in enumerate(source.paths, start=1):
-            count = len(source.paths)
+        total, count = 0, len(batches)
+        for number, batch in enumerate(batches, start=1):
             file = (
                 f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
             )
-            sizes = self._write_file(path, out / file, device, report)
+            sizes = self._write_file(batch, out / file, rounder, device, report)
             places |= dict.fromkeys(sizes, file)
             total += sum(sizes.values())
-        if len(source.paths) > 1:
-            _write_json(
-                out / files.INDEX, {"metadata": {"total_size": total}, "weight_map": places}
-            )
-        for pattern in files.COMPANIONS:
-            for path in self._checkpoint.folder.glob(pattern):
-                if path.is_file() and path.suffix != ".py":
-                    shutil.copyfile(path, out / path.name)
+        if count > 1:
+            _write_json(out / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+        for path in self._companions:
+            (out / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._intake.checkpoint.folder / path, out / path)
         _write_json(out / "config.json", self._config)
         for path in out.glob("*.safetensors"):
             shutil.copymode(out / "config.json", path)  # safetensors makes its files private.
 
-    def _weights_of(self, name: str, module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
-        if survey.is_linear(module):
-            yield f"{name}.weight", module.get_parameter("weight")
-            return
-        for stack in layers.stacked_names(module):
-            if self._checkpoint.has(f"{name}.{stack}"):
-                yield f"{name}.{stack}", module.get_parameter(stack)
+    def _plan_jobs(self) -> set[str]:
+        """A matrix that is stored by itself keeps its name. The others are laid out afresh."""
+        intake, recipe = self._intake, self.recipe
+        owners = {
+            f"{name}.{own}": name
+            for name, module in recipe.modules.items()
+            for own in survey.weight_names(module)
+        }
+        fused_with_others = {
+            owners[target]
+            for route in intake.routes.values()
+            if not all(target in owners for target in route.targets)
+            for target in route.targets
+            if target in owners
+        }
+        afresh: dict[str, str] = {}
+        for key, route in intake.routes.items():
+            target = route.targets[0]
+            if target not in owners or owners[target] in fused_with_others:
                 continue
-            for expert, projection, matrix in layers.unstacked(stack, module.get_parameter(stack)):
-                yield self._checkpoint.expert_weight(name, expert, projection), matrix
+            self._taken.add(key)
+            module, shape = recipe.modules[owners[target]], self._files.entries[key].shape
+            is_unchanged = route.pattern is None or route.stacks_experts
+            if len(shape) == 2 and key.endswith(".weight") and is_unchanged:
+                flips = survey.is_transposed(module)
+                read = partial(self._read_stored, key, flips)
+                name = key if route.stacks_experts else target
+                self._jobs[key] = _Job(name, key, shape, recipe.scheme(module), read, flips)
+            else:
+                afresh |= dict.fromkeys(route.targets, key)
+        self._plan_afresh(afresh)
+        return set(recipe.modules) - fused_with_others
+
+    def _plan_afresh(self, origins: dict[str, str]) -> None:
+        model, catalogue = self._intake.model, Catalogue()
+        proxies, schemes = {}, {}
+        for name in origins:
+            module, _, own = name.rpartition(".")
+            schemes[name] = self.recipe.scheme(self.recipe.modules[module])
+            from_model = partial(self._read_from_model, module, own)
+            proxies[name] = catalogue.proxy_of(name, self._intake.blanks[name].shape, from_model)
+        if not proxies:
+            return
+        conversions = names.conversions_for_saving(model)
+        kept = proxies if writing.Writer(schemes).takes_stacks else ()
+        for key, proxy in names.stored_one_by_one(model, conversions, proxies, kept).items():
+            first = catalogue.sheets(proxy)[0]
+            shape = (*proxy.shape[:-1], self._intake.blanks[first.key].shape[-1])
+            read = partial(_read_through, catalogue, proxy)
+            name = first.key if proxies[first.key].dim() == 2 else key
+            self._jobs[key] = _Job(name, origins[first.key], shape, schemes[first.key], read)
+
+    def _read_stored(self, key: str, flips: bool, _: None) -> Tensor:
+        weight = self._files.read(key)
+        return weight.mT if flips else weight
+
+    def _read_from_model(self, module: str, own: str, expert: int | None, device: Any) -> Matrix:
+        return self._intake.read(Slot(module, own, False, expert), device)
 
     def _write_file(
-        self, path: Path, out: Path, device: torch.device, report: Report
+        self, keys: Sequence[str], out: Path, rounder: Rounder, device: torch.device, report: Report
     ) -> dict[str, int]:
-        source = self._checkpoint.files
         tensors: dict[str, Tensor] = {}
-        for key in [key for key, entry in source.entries.items() if entry.path == path]:
-            if key not in self._targets:
-                tensors[key] = source.read(key).clone()
-                report(key, None)
-                continue
-            name, shape, transposed = self._targets[key]
-            weight = self._checkpoint.read(name, shape, device)
-            if not isinstance(weight, Tensor) or not weight.is_floating_point():
-                raise self._checkpoint.refusal(name, "floating-point values")
-            squares = 0.0
-            for made, error in self._quantized(f"{path}: {key}", key, name, weight, transposed):
-                tensors |= {each: value.cpu().contiguous() for each, value in made.items()}
-                squares += _squared_norm(error)
-            report(key, (squares / (_squared_norm(weight) or 1)) ** 0.5)
+        for key in keys:
+            error = None
+            if key in self._jobs:
+                made, error = self._quantized(key, rounder, device)
+                tensors |= made
+            else:
+                tensors[key] = self._files.read(key)
+            report(key, error)
         try:
             save_file(tensors, out, metadata={"format": "pt"})
         except SafetensorError as error:
@@ -112,21 +181,33 @@ class Quantization:
         return {key: tensor.nbytes for key, tensor in tensors.items()}
 
     def _quantized(
-        self, place: str, key: str, name: str, weight: Tensor, transposed: bool
-    ) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
-        """The tensors that stand for each part of a weight, and their difference from it."""
-        if weight.dim() == 2:
-            layer = self.recipe.linear(place, weight, conv1d=transposed)
-            error = dequantize(layer.quantized).sub_(weight.mT if transposed else weight)
-            yield layer.state_dict(prefix=key.removesuffix("weight")), error
-        elif self.recipe.stores_stacks:
-            stack = self.recipe.stack(place, weight)
-            yield stored(key, stack), dequantize(stack).sub_(weight)
-        else:
-            module, _, stacked_name = name.rpartition(".")
-            for expert, projection, matrix in layers.unstacked(stacked_name, weight):
-                part = f"{module}.{expert}.{projection}.weight"
-                yield from self._quantized(place, part, part, matrix, False)
+        self, key: str, rounder: Rounder, device: torch.device
+    ) -> tuple[dict[str, Tensor], float]:
+        """The tensors that stand for a weight, and its relative error."""
+        job, parts, lost, whole = self._jobs[key], [], 0.0, 0.0
+        place = f"{self._files.entries[job.origin].path}: {job.origin}"
+        for expert in range(job.shape[0]) if len(job.shape) > 2 else [None]:
+            weight = job.read(expert).to(device)
+            parts.append(rounder.quantized(job.name, job.scheme, weight, place))
+            lost += _squared_norm(values(parts[-1]).sub_(weight))
+            whole += _squared_norm(weight)
+        result = stacked(parts) if len(job.shape) > 2 else parts[0]
+        if job.is_transposed and not is_packed(job.scheme.format, job.scheme.input_format):
+            result = transposed(parts[0])
+        assert result is not None
+        assert not isinstance(result, Tensor)
+        return self._writer.tensors(key, result), (lost / (whole or 1)) ** 0.5
+
+
+def check(folder: Path) -> None:
+    """Reads a checkpoint as `from_pretrained` would, but holds one matrix at a time."""
+    Intake(Checkpoint(folder), is_dry=True).check_shapes()
+
+
+def _read_through(catalogue: Catalogue, proxy: Tensor, expert: int | None) -> Tensor:
+    matrix = catalogue.matrix(proxy if expert is None else proxy[expert], CPU)
+    assert isinstance(matrix, Tensor)
+    return matrix
 
 
 def _squared_norm(values: Tensor) -> float:

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo._arguments import Block
-from octavo._grouped import grouped_matmul, moe
+from octavo._grouped import Activation, moe, moe_in_steps
 from octavo._operands import InputFormat
-from octavo._quantize import QuantizedTensor, quantize
+from octavo._quantize import QuantizedTensor
 from octavo._regrid import BlockScaled
 from octavo._weight import Weight
-from octavo.nn._frozen import FP8, Device, FrozenModule, blank_fp8
-
-Activation = Callable[[Tensor], Tensor]
+from octavo.nn._codes import Codes
+from octavo.nn._frozen import Device, FrozenModule, blank_fp8
+from octavo.nn._gradients import refusing_gradients
 
 
 class QuantizedExperts(FrozenModule):
     """Experts over two `Weight` stacks in any format, whose memory it shares.
 
-    Its state dict has `gate_up_proj` and `down_proj`, each with its `_scale`.
+    Its state dict has `gate_up_proj` and `down_proj`, each with the suffixes of `QuantizedLinear`.
 
     Args:
         gate_up: `[E, 2 * I, H]`. With no gate it is `[E, I, H]`, is stored as `up_proj`, and needs
@@ -32,7 +32,7 @@ class QuantizedExperts(FrozenModule):
         activation: Takes the place of `silu(gate) * up`, at some cost in speed.
     """
 
-    down_proj: Tensor
+    gate_up_proj, up_proj, down_proj = Codes(), Codes(), Codes()
 
     def __init__(
         self,
@@ -75,43 +75,34 @@ class QuantizedExperts(FrozenModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if self.activation is None:
-            return moe(
+            result = moe(
                 hidden_states, top_k_index, top_k_weights, *self.quantized,
                 limit=self.limit, first_expert=self.first_expert, input_format=self.input_format,
             )  # fmt: skip
-        gate_up, down = self.quantized
-        x = hidden_states.reshape(-1, hidden_states.shape[-1])
-        ids, order = (top_k_index.flatten().long() - self.first_expert).sort(stable=True)
-        offsets = torch.searchsorted(ids, torch.arange(self.num_experts + 1, device=x.device))
-
-        def multiply(rows: Tensor, weight: BlockScaled) -> Tensor:
-            # FP8 is the only 8-bit type that grouped kernels take for their inputs.
-            quantizes = weight.codes.dtype == FP8 and self.input_format in ("fp8", None)
-            inputs = quantize(rows, weight.block[1]) if quantizes else rows
-            return grouped_matmul(inputs, weight, offsets=offsets, out_dtype=x.dtype)
-
-        products = multiply(
-            self.activation(multiply(x[order // top_k_index.shape[-1]], gate_up)), down
-        )
-        # Other experts' rows were never written.
-        local = (ids >= 0) & (ids < self.num_experts)
-        weighted = (products * top_k_weights.flatten()[order, None].float()).where(
-            local[:, None], 0
-        )
-        in_place = weighted[order.argsort()].view(*top_k_index.shape, x.shape[1])
-        return in_place.sum(-2).to(x.dtype)
+        else:
+            result = moe_in_steps(
+                hidden_states, top_k_index, top_k_weights, *self.quantized,
+                self.activation, self.first_expert, self.input_format, biases=self._biases(),
+            )  # fmt: skip
+        return refusing_gradients(result, hidden_states, top_k_weights)
 
     def extra_repr(self) -> str:
-        experts, hidden, width = self.down_proj.shape
-        settings = f"block={self._blocks['down_proj']}, input_format={self.input_format}"
-        return f"{experts} of {hidden} -> {width} -> {hidden}, {self.down_proj.dtype}, {settings}"
+        down = self._stack("down_proj")
+        (experts, hidden, width), format = down.shape, self._formats.get("down_proj", "fp8")
+        settings = f"block={down.block}, input_format={self.input_format}"
+        return f"{experts} of {hidden} -> {width} -> {hidden}, {format}, {settings}"
+
+    def _biases(self) -> tuple[Tensor | None, Tensor | None]:
+        return None, None
 
     def _lay_out(self) -> None:
         for name in self._blocks:
             self._register(name, self._stack(name))
 
     def _stack(self, name: str) -> BlockScaled:
-        codes, scales = getattr(self, name), getattr(self, f"{name}_scale")
+        if name in self._layouts:
+            return self._repacked(name)
+        codes, scales = self._codes(name), getattr(self, f"{name}_scale")
         return Weight(self._formats[name], codes, scales, self._blocks[name], check=False)
 
 
@@ -168,7 +159,7 @@ class Fp8Experts(QuantizedExperts):
 
     def _stack(self, name: str) -> QuantizedTensor:
         scales = getattr(self, f"{name}_scale_inv")
-        return QuantizedTensor(getattr(self, name), scales, self._blocks[name])
+        return QuantizedTensor(self._codes(name), scales, self._blocks[name])
 
 
 def experts_of(gate_up: BlockScaled, down: BlockScaled, **options: Any) -> QuantizedExperts:
@@ -176,6 +167,25 @@ def experts_of(gate_up: BlockScaled, down: BlockScaled, **options: Any) -> Quant
     if isinstance(gate_up, QuantizedTensor) and isinstance(down, QuantizedTensor):
         return Fp8Experts.from_quantized(gate_up, down, **options)
     return QuantizedExperts(gate_up, down, **options)
+
+
+class BiasedExperts(QuantizedExperts):
+    """Adds a bias to each expert's two products. Each is `[E, N]`, and is saved as `_bias`."""
+
+    def __init__(
+        self, gate_up: BlockScaled, down: BlockScaled, biases: Sequence[Tensor], **options: Any
+    ) -> None:
+        gate_up, down = (
+            Weight("fp8", x.codes, x.scales, x.block) if isinstance(x, QuantizedTensor) else x
+            for x in (gate_up, down)
+        )
+        super().__init__(gate_up, down, **options)
+        for name, bias in zip(self._blocks, biases, strict=True):
+            self.register_parameter(f"{name}_bias", torch.nn.Parameter(bias, requires_grad=False))
+
+    def _biases(self) -> tuple[Tensor | None, Tensor | None]:
+        gate_up, down = self.parameters(recurse=False)
+        return gate_up, down
 
 
 class LoopedExperts(torch.nn.ModuleList):

@@ -12,20 +12,25 @@ from octavo._operands import INPUT_FORMATS, InputFormat
 from octavo._quantize import QuantizedTensor
 from octavo._regrid import BlockScaled
 from octavo._scales import scales_shape
-from octavo._weight import Weight
+from octavo._weight import FourBitWeight, Weight
+from octavo.nn._repacked import RepackedModule
 
 FP8 = torch.float8_e4m3fn
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Device = torch.device | str | int | None
 
 
-class FrozenModule(torch.nn.Module):
+class FrozenModule(RepackedModule):
     """A dtype cast reaches its parameters, and leaves its buffers as they are."""
 
     _WEIGHT_TYPE: ClassVar[tuple[type, str]] = Weight, "a Weight, as octavo.quantize_weight returns"
 
     input_format: InputFormat | None = None
+    _stands_in = False
+    """Whether it has replaced a module in a model."""
+    _is_transposed = False
+    """Whether that module's weights were `[K, N]`."""
 
     def __init__(self, input_format: InputFormat | None, **weights: object) -> None:
         check_choice("input_format", input_format, (*INPUT_FORMATS, None))
@@ -40,7 +45,15 @@ class FrozenModule(torch.nn.Module):
         """Arranges new buffers as the kernels read them best, so that no call has to."""
         raise NotImplementedError
 
+    def _codes(self, name: str) -> Tensor:
+        codes = self._buffers[name]
+        assert codes is not None
+        return codes
+
     def _register(self, name: str, weight: BlockScaled) -> None:
+        if isinstance(weight, FourBitWeight):
+            self._hold_repacked(name, weight)
+            return
         # Making a `Weight` again aligns its rows for the device that it is now on.
         for key, tensor in stored(name, replace(weight)).items():
             self.register_buffer(key, tensor)
@@ -64,12 +77,12 @@ class FrozenModule(torch.nn.Module):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:  # Padding and the order in memory belong to the kernels.
-            for name, buffer in self.named_buffers(recurse=False):
+            for name, buffer in self._saved_buffers().items():
                 destination[prefix + name] = buffer.detach().contiguous()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Copying would convert unquantised values into codes without a word.
-        for name, buffer in self.named_buffers(recurse=False):
+        for name, buffer in self._saved_buffers().items():
             given = state_dict.get(prefix + name)
             if not isinstance(given, Tensor) or given.dtype == buffer.dtype:
                 continue

@@ -8,15 +8,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from octavo._arguments import Block, check_choice
+from octavo._arguments import FLOATS, Block, check_choice
 from octavo._int4.layout import GROUP, PACK
 from octavo._int4.rounding import quantize_int4
 from octavo._int4.weight import STORED_NAMES, Int4Weight
 from octavo._matmul import linear
 from octavo._operands import AnyWeight, InputFormat
 from octavo._quantize import QuantizedTensor, quantize
-from octavo._weight import Weight
+from octavo._weight import FourBitWeight, Weight
+from octavo.nn._codes import Codes
 from octavo.nn._frozen import Device, FrozenModule, blank_fp8
+from octavo.nn._gradients import refusing_gradients
 
 _Layer = TypeVar("_Layer", bound="QuantizedLinear")
 
@@ -24,10 +26,11 @@ _Layer = TypeVar("_Layer", bound="QuantizedLinear")
 class QuantizedLinear(FrozenModule):
     """A linear layer over a `Weight` in any format, whose memory it shares.
 
-    Its state dict has `weight`, `weight_scale` and `bias`. `input_format` is as in `octavo.linear`.
+    Its state dict has `weight`, `weight_scale` and `bias`. A 4-bit weight adds any of
+    `weight_zeros`, `weight_scale_2` and `weight_g_idx`. `input_format` is as in `octavo.linear`.
     """
 
-    weight: Tensor
+    weight = Codes()
     weight_scale: Tensor
     bias: torch.nn.Parameter | None
 
@@ -50,10 +53,13 @@ class QuantizedLinear(FrozenModule):
 
     @property
     def quantized(self) -> AnyWeight:
-        return self._weight_of(self.weight, self._scales())
+        if self._layouts:
+            return self._repacked("weight")
+        return self._weight_of(self._codes("weight"), self._scales())
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.quantized, self.bias, input_format=self.input_format)
+        result = linear(_autocast(x), self.quantized, self.bias, input_format=self.input_format)
+        return refusing_gradients(result, x)
 
     def extra_repr(self) -> str:
         settings = ", ".join(
@@ -87,7 +93,7 @@ class QuantizedConv1D(QuantizedLinear):
 
     @property
     def quantized(self) -> AnyWeight:
-        return self._weight_of(self.weight.mT, self._scales().mT)
+        return self._weight_of(self._codes("weight").mT, self._scales().mT)
 
     def _hold(self, weight: AnyWeight) -> None:
         assert not isinstance(weight, Int4Weight)
@@ -240,7 +246,17 @@ def linear_of(
         kind = Fp8Conv1D if conv1d else Fp8Linear
     elif isinstance(weight, Int4Weight):
         kind = W4A8Linear
+    elif isinstance(weight, FourBitWeight):
+        kind = QuantizedLinear
     return _holding(kind, weight, bias, input_format)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """As `torch.nn.Linear` takes its input."""
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS:
+        return x
+    device = "cuda" if x.is_cuda else "cpu"
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 def _holding(

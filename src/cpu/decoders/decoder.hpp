@@ -1,16 +1,18 @@
-// What the CPU's loops need of a format whose codes lie in plain rows.
+// What the CPU's loops need of a format.
 #pragma once
 
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cpu/loops/vectors.hpp"
 
 namespace octavo::cpu {
 
-/// Each format specialises this, and so serves every instruction set and type of token:
+/// Each format specialises this, and so serves every instruction set and type of token. One whose
+/// codes lie in plain rows has:
 ///
 ///     load<kCodes>(bytes)   that many neighbouring codes, with 16 in each lane
 ///     decode<Isa>(codes)    their values, as `Bf16Bytes` or `FloatQuarters`
@@ -18,6 +20,14 @@ namespace octavo::cpu {
 ///
 /// Values stay in their lanes, and in order. bf16 must hold each one exactly, and an instruction
 /// set that multiplies bf16 must be given `Bf16Bytes`. All of those have tables of 128 bytes.
+///
+/// One whose codes lie in records has:
+///
+///     operand<Isa, Operands>(codes, zeros, part)   the values of some bytes' low nibbles
+///     kUnit                                        the power of two that those values count
+///
+/// A word's four bytes make four fp32 operands, or two of bf16, which pair bytes `part` and
+/// `part + 2`.
 template <class Codes>
 struct Decoder;
 
@@ -64,6 +74,30 @@ template <class Isa, const std::array<float, 128>& kValues, class Bytes>
   static constexpr auto kHigh = bf16_bytes(kValues, 1);
   // NOLINTEND(readability-redundant-parentheses)
   return {Isa::look_up(kLow, codes), Isa::look_up(kHigh, codes)};
+}
+
+/// An operand with `kValue` of the low five bits of each byte in this part.
+template <class Isa, class Operands, auto kValue, class Bytes>
+[[gnu::always_inline]] inline Bytes look_up_part(Bytes bytes, int part) {
+  using Bits =
+      std::conditional_t<sizeof(typename Operands::Value) == 2, std::uint16_t, std::uint32_t>;
+  static constexpr auto kTable = tabulate<32>([](int i) -> Bits {
+    return std::bit_cast<std::uint32_t>(static_cast<float>(kValue(i))) >> (32 - 8 * sizeof(Bits));
+  });
+  return Isa::look_up_wide(kTable, Bytes(typename Isa::Ints(bytes) >> 8 * part));
+}
+
+constexpr int small_integer(int five_bits) { return five_bits < 16 ? five_bits : five_bits - 32; }
+
+/// The same for bytes from -16 to 15, with or without tables.
+template <class Isa, class Operands, class Bytes>
+[[gnu::always_inline]] inline Bytes from_small_integers(Bytes bytes, int part) {
+  if constexpr (Isa::kHasWideTables) {
+    return look_up_part<Isa, Operands, small_integer>(bytes, part);
+  } else {
+    const auto words = typename Isa::Ints(bytes) << 8 * (3 - part) >> 24;
+    return Bytes(__builtin_convertvector(words, typename Isa::Floats));
+  }
 }
 
 }  // namespace octavo::cpu

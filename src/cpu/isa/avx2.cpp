@@ -28,6 +28,15 @@ struct Avx2 {
     return _mm256_cvtph_ps(load_as<__m128i>(values));
   }
 
+  static Ints widen(const std::uint8_t* bytes) {
+    return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<std::int64_t>(bytes))));
+  }
+
+  static auto widen_to_halves(const std::uint8_t* bytes) {
+    return Vector<std::uint16_t, 16>(
+        _mm_cvtepu8_epi16(_mm_cvtsi64_si128(load_as<std::int64_t>(bytes))));
+  }
+
   static Ints nearest(Floats values) { return Ints(_mm256_cvtps_epi32(values)); }
 
   /// Packing works within each 16 bytes.
@@ -51,6 +60,8 @@ struct Avx2 {
   static Bytes look_up(const std::array<std::uint8_t, kTableBytes>& table, Bytes indices) {
     return Bytes(_mm256_shuffle_epi8(__m256i(repeat_lane(table.data())), __m256i(indices)));
   }
+
+  static constexpr bool kHasWideTables = false;
 
   static constexpr bool kHasBf16 = false;
   static Floats add_products(Floats sums, Floats a, Floats b) {

@@ -30,6 +30,14 @@ struct Avx512 {
     return _mm512_maskz_cvtph_ps(kAll, load_as<__m256i>(values));
   }
 
+  static Ints widen(const std::uint8_t* bytes) {
+    return Ints(_mm512_maskz_cvtepu8_epi32(kAll, load_as<__m128i>(bytes)));
+  }
+
+  static auto widen_to_halves(const std::uint8_t* bytes) {
+    return Vector<std::uint16_t, 32>(_mm256_cvtepu8_epi16(load_as<__m128i>(bytes)));
+  }
+
   static Ints nearest(Floats values) { return Ints(_mm512_maskz_cvtps_epi32(kAll, values)); }
 
   /// Packing works within each 16 bytes.
@@ -56,6 +64,15 @@ struct Avx512 {
   static constexpr int kTableBytes = 16;
   static Bytes look_up(const std::array<std::uint8_t, kTableBytes>& table, Bytes indices) {
     return Bytes(_mm512_shuffle_epi8(__m512i(repeat_lane(table.data())), __m512i(indices)));
+  }
+
+  static constexpr bool kHasWideTables = true;
+  static Bytes look_up_wide(const std::array<std::uint16_t, 32>& table, Bytes indices) {
+    return Bytes(_mm512_permutexvar_epi16(__m512i(indices), load_as<__m512i>(table.data())));
+  }
+  static Bytes look_up_wide(const std::array<std::uint32_t, 32>& table, Bytes indices) {
+    return Bytes(_mm512_permutex2var_epi32(load_as<__m512i>(table.data()), __m512i(indices),
+                                           load_as<__m512i>(&table[16])));
   }
 
   static constexpr bool kHasBf16 = false;

@@ -31,6 +31,14 @@ struct Portable {
     return std::bit_cast<Floats>(wide);
   }
 
+  /// As many bytes as a vector has words.
+  static Ints widen(const std::uint8_t* bytes) {
+    return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+  }
+  static auto widen_to_halves(const std::uint8_t* bytes) {
+    return Vector<std::uint16_t, 8>{bytes[0], bytes[1], bytes[2], bytes[3]};
+  }
+
   /// To even, for values below 2^22. The sum's last place is 1, so the adder rounds.
   static Ints nearest(Floats values) {
     constexpr float kRounder = 0x1.8p23F;
@@ -53,6 +61,10 @@ struct Portable {
 
   /// The largest table that `look_up(table, indices)` takes, if there is such a function.
   static constexpr int kTableBytes = 0;
+
+  /// Whether there is a `look_up_wide(table, indices)`, for 32 entries of 16 or 32 bits. Indices
+  /// are as wide, and only their low five bits count.
+  static constexpr bool kHasWideTables = false;
 
   /// Whether there is an `add_bf16_products`, which adds two products to each sum.
   static constexpr bool kHasBf16 = false;

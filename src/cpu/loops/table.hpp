@@ -12,29 +12,55 @@
 #include "cpu/loops/codes.hpp"
 #include "cpu/loops/dots.hpp"
 #include "cpu/loops/operands.hpp"
+#include "cpu/loops/record_reader.hpp"
+#include "cpu/loops/records.hpp"
 #include "cpu/loops/rows.hpp"
 #include "cpu/loops/w4a8.hpp"
 
 namespace octavo::cpu {
 
+/// `make(operands, tokens)` for each type of token that multiplies the format.
+template <class Entry, class Isa, class Codes>
+constexpr ByTokens<Entry> for_each_token_type(auto make) {
+  using Wide = Fp32Operands<Isa>;
+  using Narrow = std::conditional_t<Isa::kHasBf16, Bf16Operands<Isa>, Wide>;
+  const auto floats = [&]<class Operands, class Format>(Operands operands, Format) {
+    using Loops = DotLoops<Isa, Operands>;
+    return make(operands, {Loops::kSpanCols, Loops::template widen_floats<Format>});
+  };
+  const auto codes = [&]<class Operands, class Tokens>(Operands operands, Tokens) {
+    using Loops = DotLoops<Isa, Operands>;
+    return make(operands, {Loops::kSpanCols, Loops::template widen_codes<Tokens>});
+  };
+  ByTokens<Entry> entries{.bf16 = floats(Narrow{}, Bf16{}),
+                          .fp16 = floats(Wide{}, Fp16{}),
+                          .fp32 = floats(Wide{}, Fp32{})};
+  if constexpr (Codes::kDescription.byte_tokens == DType::int8) {
+    entries.int8 = codes(IntOperands<Isa>{}, format::Int8Codes{});
+  } else {
+    entries.fp8 = codes(Narrow{}, format::Fp8Codes{});
+  }
+  return entries;
+}
+
 template <class Isa, class Codes>
 constexpr ByTokens<DotKernels> dots_for() {
-  using Wide = DotLoops<Isa, Fp32Operands<Isa>>;
-  using Narrow = std::conditional_t<Isa::kHasBf16, DotLoops<Isa, Bf16Operands<Isa>>, Wide>;
-  using Exact = DotLoops<Isa, IntOperands<Isa>>;
-  const auto with = []<class Loops>(Loops, decltype(DotKernels::widen_tokens) widen_tokens) {
-    return DotKernels{Loops::kChannels, Loops::kSpanCols, Loops::template widen_weights<Codes>,
-                      widen_tokens, Loops::multiply};
-  };
-  ByTokens<DotKernels> dots{.bf16 = with(Narrow{}, Narrow::template widen_floats<Bf16>),
-                            .fp16 = with(Wide{}, Wide::template widen_floats<Fp16>),
-                            .fp32 = with(Wide{}, Wide::template widen_floats<Fp32>)};
-  if constexpr (Codes::kDescription.byte_tokens == DType::int8) {
-    dots.int8 = with(Exact{}, Exact::template widen_codes<format::Int8Codes>);
-  } else {
-    dots.fp8 = with(Narrow{}, Narrow::template widen_codes<format::Fp8Codes>);
-  }
-  return dots;
+  return for_each_token_type<DotKernels, Isa, Codes>(
+      []<class Operands>(Operands, TokenKernels tokens) {
+        using Loops = DotLoops<Isa, Operands>;
+        return DotKernels{tokens, Loops::kChannels, Loops::template widen_weights<Codes>,
+                          Loops::multiply};
+      });
+}
+
+template <class Isa, class Codes>
+constexpr ByTokens<RecordKernels> records_for() {
+  return for_each_token_type<RecordKernels, Isa, Codes>(
+      []<class Operands>(Operands, TokenKernels tokens) {
+        using Loops = RecordLoops<Isa, Operands>;
+        return RecordKernels{tokens, Loops::kChannels, Decoder<Codes>::kUnit,
+                             RecordReader<Isa>::read, Loops::template multiply<Codes>};
+      });
 }
 
 template <class Isa>
@@ -46,6 +72,8 @@ consteval Kernels kernels_for() {
                    Row::gate, Row::add_weighted, Row::finish},
           .dots = for_each_decoder<ByTokens<DotKernels>>(
               []<class Codes>(Codes) { return dots_for<Isa, Codes>(); }),
+          .records = for_each_decoder<ByTokens<RecordKernels>, Storage::records>(
+              []<class Codes>(Codes) { return records_for<Isa, Codes>(); }),
           .w4a8 = {W4A8::arrange, W4A8::multiply}};
 }
 

@@ -147,40 +147,48 @@ __device__ __forceinline__ void grow_registers() {
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-// The five numbers are those of the inputs, which follow the sums'.
-#define OCTAVO_WGMMAS(n, i0, i1, i2, i3, i4)                                                   \
-  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], WgmmaOperand rows,            \
-                                            WgmmaOperand cols, bool add) {                     \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2                                        \
-                 ", 0; " OCTAVO_WGMMA(n, "k32.f32.e4m3.e4m3") "%" #i0 ", %" #i1 ", p, 1, 1; }" \
-                 : OCTAVO_SUMS_##n("+f")                                                       \
-                 : "l"(rows.descriptor()), "l"(cols.descriptor()), "r"(add ? 1 : 0));          \
-  }                                                                                            \
-  __device__ __forceinline__ void wgmma_int8(int (&d)[(n) / 2], WgmmaOperand rows,             \
-                                             WgmmaOperand cols) {                              \
-    asm volatile(OCTAVO_WGMMA(n, "k32.s32.s8.s8") "%" #i0 ", %" #i1 ", 1;"                     \
-                 : OCTAVO_SUMS_##n("+r")                                                       \
-                 : "l"(rows.descriptor()), "l"(cols.descriptor()));                            \
-  }                                                                                            \
-  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_int8, int, "+r", n, "k32.s32.s8.s8",                       \
-                              OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", 1;")                        \
-  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_bf16, float, "+f", n, "k16.f32.bf16.bf16",                 \
-                              OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", 1, 1, 1, 0;")               \
-  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_fp16, float, "+f", n, "k16.f32.f16.f16",                   \
+// The six numbers are those of the inputs, which follow the sums'.
+#define OCTAVO_WGMMAS(n, i0, i1, i2, i3, i4, i5)                                                   \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], WgmmaOperand rows,                \
+                                            WgmmaOperand cols, bool add) {                         \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2                                            \
+                 ", 0; " OCTAVO_WGMMA(n, "k32.f32.e4m3.e4m3") "%" #i0 ", %" #i1 ", p, 1, 1; }"     \
+                 : OCTAVO_SUMS_##n("+f")                                                           \
+                 : "l"(rows.descriptor()), "l"(cols.descriptor()), "r"(add ? 1 : 0));              \
+  }                                                                                                \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[(n) / 2], const std::uint32_t (&rows)[4],   \
+                                            WgmmaOperand cols, bool add) {                         \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5 ", 0; " OCTAVO_WGMMA(                      \
+                     n, "k32.f32.e4m3.e4m3") OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", p, 1, 1; }"      \
+                 : OCTAVO_SUMS_##n("+f")                                                           \
+                 : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(cols.descriptor()), \
+                   "r"(add ? 1 : 0));                                                              \
+  }                                                                                                \
+  __device__ __forceinline__ void wgmma_int8(int (&d)[(n) / 2], WgmmaOperand rows,                 \
+                                             WgmmaOperand cols) {                                  \
+    asm volatile(OCTAVO_WGMMA(n, "k32.s32.s8.s8") "%" #i0 ", %" #i1 ", 1;"                         \
+                 : OCTAVO_SUMS_##n("+r")                                                           \
+                 : "l"(rows.descriptor()), "l"(cols.descriptor()));                                \
+  }                                                                                                \
+  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_int8, int, "+r", n, "k32.s32.s8.s8",                           \
+                              OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", 1;")                            \
+  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_bf16, float, "+f", n, "k16.f32.bf16.bf16",                     \
+                              OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", 1, 1, 1, 0;")                   \
+  OCTAVO_WGMMA_FROM_REGISTERS(wgmma_fp16, float, "+f", n, "k16.f32.f16.f16",                       \
                               OCTAVO_INPUTS(i0, i1, i2, i3, i4) ", 1, 1, 1, 0;")
 
 #define OCTAVO_INPUTS(i0, i1, i2, i3, i4) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4
 
-OCTAVO_WGMMAS(8, 4, 5, 6, 7, 8)
-OCTAVO_WGMMAS(16, 8, 9, 10, 11, 12)
-OCTAVO_WGMMAS(32, 16, 17, 18, 19, 20)
-OCTAVO_WGMMAS(48, 24, 25, 26, 27, 28)
-OCTAVO_WGMMAS(64, 32, 33, 34, 35, 36)
-OCTAVO_WGMMAS(80, 40, 41, 42, 43, 44)
-OCTAVO_WGMMAS(96, 48, 49, 50, 51, 52)
-OCTAVO_WGMMAS(128, 64, 65, 66, 67, 68)
-OCTAVO_WGMMAS(160, 80, 81, 82, 83, 84)
-OCTAVO_WGMMAS(192, 96, 97, 98, 99, 100)
-OCTAVO_WGMMAS(256, 128, 129, 130, 131, 132)
+OCTAVO_WGMMAS(8, 4, 5, 6, 7, 8, 9)
+OCTAVO_WGMMAS(16, 8, 9, 10, 11, 12, 13)
+OCTAVO_WGMMAS(32, 16, 17, 18, 19, 20, 21)
+OCTAVO_WGMMAS(48, 24, 25, 26, 27, 28, 29)
+OCTAVO_WGMMAS(64, 32, 33, 34, 35, 36, 37)
+OCTAVO_WGMMAS(80, 40, 41, 42, 43, 44, 45)
+OCTAVO_WGMMAS(96, 48, 49, 50, 51, 52, 53)
+OCTAVO_WGMMAS(128, 64, 65, 66, 67, 68, 69)
+OCTAVO_WGMMAS(160, 80, 81, 82, 83, 84, 85)
+OCTAVO_WGMMAS(192, 96, 97, 98, 99, 100, 101)
+OCTAVO_WGMMAS(256, 128, 129, 130, 131, 132, 133)
 
 }  // namespace octavo::gpu::ptx

@@ -23,11 +23,12 @@ ConstMatrix as_bytes(const ConstMatrix& rows) {
 }
 
 sm80::Inputs inputs_of(const Problem& problem, const Choice& choice) {
-  const int scale_step = choice.shape().depth() / std::max(choice.stage_scales, 1);
+  const int scale_step = choice.shape().depth() / std::max(choice.stage_scales(), 1);
   return {.tokens = as_bytes(problem.a.codes),
           .weights = problem.b.codes,
           .expert_stride = problem.b.code_stride,
           .scales = Scales::of(problem, scale_step),
+          .records = records::layout_of(problem.b),
           .group_scales = problem.b.group_scales,
           .group_zeros = problem.b.group_zeros,
           .zeros = problem.b.zeros,

@@ -16,6 +16,7 @@ struct Inputs {
   ConstMatrix weights;
   std::int64_t expert_stride;
   Scales scales;
+  records::Layout records;  ///< In formats that have any.
 
   // These have null data where the weights have none.
   ConstMatrix group_scales;

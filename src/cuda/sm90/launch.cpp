@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdint>
 #include <numeric>
+#include <type_traits>
 
 #include "cuda/backend.hpp"
 #include "cuda/runtime/tensor_map.hpp"
@@ -15,17 +16,14 @@ namespace {
 
 using plan::Multicast;
 
-Operand make_operand(ConstMatrix codes, const Lines& lines, int tile_rows, bool multicast,
-                     const Stack& stack = {}, bool reads_ahead = false) {
-  const int rows = static_cast<int>(codes.rows);
+/// `codes` has a row for each line.
+Operand make_operand(const ConstMatrix& codes, const Lines& lines, int tile_rows, bool multicast,
+                     const Stack& stack = {}, bool reads_ahead = false, int group_bytes = 0) {
+  const int rows = static_cast<int>(codes.rows) * lines.rows;
+  const int cols = lines.cols + group_bytes / kPackedElementBytes;
   const bool is_packed = lines.rows > 1;  // Such weights need no swizzle.
-  if (is_packed) {
-    codes = {codes.data, DType::int64, rows / lines.rows,
-             codes.cols * lines.rows / size_of(DType::int64)};
-  }
   const auto map_of = [&](int height) {
-    return make_tensor_map(codes, {height / lines.rows, lines.cols, !is_packed, reads_ahead},
-                           stack);
+    return make_tensor_map(codes, {height / lines.rows, cols, !is_packed, reads_ahead}, stack);
   };
   const int last_start = (rows - 1) / tile_rows * tile_rows;
   const int last_rows = rows - last_start;
@@ -36,7 +34,17 @@ Operand make_operand(ConstMatrix codes, const Lines& lines, int tile_rows, bool 
           .whole_below = rows - rows % tile_rows,
           .last_start = last_start,
           .last_rows = last_rows,
-          .multicast = multicast};
+          .multicast = multicast,
+          .group_bytes = group_bytes};
+}
+
+ConstMatrix in_lines(const Weights& weights) {
+  const format::Description& description = format::description_of(weights.format);
+  const ConstMatrix& codes = weights.codes;
+  if (!description.is_packed()) return codes;
+  const int joined = description.has_records ? 1 : description.pack_rows;
+  return {codes.data, DType::int64, codes.rows / joined, codes.cols * joined / kPackedElementBytes,
+          codes.row_stride * joined / kPackedElementBytes};
 }
 
 /// Memory streams up to 2% faster when a miss reads 256 bytes, but short or shared streams lose
@@ -44,9 +52,10 @@ Operand make_operand(ConstMatrix codes, const Lines& lines, int tile_rows, bool 
 Operand make_weights(const Problem& problem, const Launch& launch) {
   const KernelShape& shape = launch.shape();
   const Weights& b = problem.b;
-  return make_operand(b.codes, weight_lines(shape), shape.channels,
+  return make_operand(in_lines(b), weight_lines(shape), shape.channels,
                       launch.multicast == Multicast::weights, {problem.experts(), b.code_stride},
-                      b.is_stack && problem.m() / problem.experts() <= kMmaRows);
+                      b.is_stack && problem.m() / problem.experts() <= kMmaRows,
+                      launch.records.group_bytes);
 }
 
 StreamedScales make_scales(const Problem& problem, const KernelShape& shape) {
@@ -105,6 +114,7 @@ Params make_params(const Problem& problem, const Launch& launch) {
                    !scales_once || problem.b.group_scales.data != nullptr},
           .factors = make_factors(problem, scales_once),
           .weights = make_weights(problem, launch),
+          .records = launch.records,
           .scales = make_scales(problem, launch.shape()),
           .output = make_output(problem.out, launch.shape())};
 }
@@ -173,25 +183,29 @@ GroupedParams grouped_params(const Problem& problem, const Launch& launch, const
   return params;
 }
 
-template <Format kWeights, DType kTokens>
-void start(const auto& params, const Launch& launch, const Queue& queue) {
+/// The parameters are made outside the visit, whose body is compiled once for every kernel.
+template <class KernelParams>
+void start(const KernelParams& params, const Launch& launch, const Queue& queue) {
   const LaunchShape shape{.blocks = launch.blocks,
                           .threads = launch.shape().threads(),
                           .cluster = launch.cluster(),
                           .shared_bytes = params.ring.layout.bytes,
                           .overlaps = queue.overlaps};
-  launch_kernel<kWeights, kTokens>(launch.kernel, params, shape, queue);
+  with_kernel(launch.kernel, [&]<int kIndex>(std::integral_constant<int, kIndex>) {
+    constexpr format::Operands kPair = kKernels[kIndex].operands;
+    constexpr bool kGrouped = kKernels[kIndex].family == Family::grouped;
+    if constexpr (kGrouped == std::is_same_v<KernelParams, GroupedParams>) {
+      launch_kernel<kPair.weights, kPair.tokens>(kIndex, params, shape, queue);
+    }
+  });
 }
 
 void run(const Problem& problem, const Launch& launch, const Queue& queue) {
-  with_kernel(launch.kernel, [&]<int kIndex>(std::integral_constant<int, kIndex>) {
-    constexpr format::Operands kPair = kKernels[kIndex].operands;
-    if constexpr (kKernels[kIndex].family == Family::grouped) {
-      start<kPair.weights, kPair.tokens>(grouped_params(problem, launch, queue), launch, queue);
-    } else {
-      start<kPair.weights, kPair.tokens>(dense_params(problem, launch, queue), launch, queue);
-    }
-  });
+  if (launch.shape().family == Family::grouped) {
+    start(grouped_params(problem, launch, queue), launch, queue);
+  } else {
+    start(dense_params(problem, launch, queue), launch, queue);
+  }
 }
 
 }  // namespace

@@ -32,11 +32,13 @@ constexpr Lines token_lines(const KernelShape& shape) {
           shape.token_row_bytes() / kBankBytes};
 }
 
-/// Packed weights keep several channels together, in elements of 8 bytes, as a box has at most 256.
+inline constexpr int kPackedElementBytes = 8;  ///< A box is at most 256 elements wide.
+
+/// Packed weights keep several channels together.
 constexpr Lines weight_lines(const KernelShape& shape) {
   const int rows = shape.operands.description().pack_rows;
   const int bytes = shape.weight_row_bytes();
-  return {rows, rows == 1 ? bytes : rows * bytes / 8, bytes, 1};
+  return {rows, rows == 1 ? bytes : rows * bytes / kPackedElementBytes, bytes, 1};
 }
 
 struct Operand {
@@ -49,7 +51,8 @@ struct Operand {
   int whole_below;
   int last_start;
   int last_rows;
-  bool multicast;  ///< Each block of a pair loads half of a whole tile for both.
+  bool multicast;   ///< Each block of a pair loads half of a whole tile for both.
+  int group_bytes;  ///< What a record adds to a line.
 };
 
 struct Ring {
@@ -95,10 +98,12 @@ struct Output : Destination {
   CUtensorMap boxes;  ///< Set if `aligned_octets`, for kernels that store by TMA.
 };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): tensor maps must be aligned.
 struct Params {
   Ring ring;
   Factors factors;
   Operand weights;
+  records::Layout records;
   StreamedScales scales;
   Output output;
 };

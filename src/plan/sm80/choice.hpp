@@ -39,18 +39,22 @@ struct Choice {
   int slice_warps = 1;
   int split = 1;
   int stages = 0;
-  int stage_scales = 0;  ///< The float scales that a stage holds for each channel.
+  int scale_bytes = 0;  ///< What a stage holds for each warp: floats, or its records' groups.
 
   const Kernel& shape() const { return kKernels.at(kernel); }
   int channels() const { return slice_warps * kWarpChannels; }
   int warps() const { return slice_warps * split; }
+  /// The float scales that a stage holds for each channel.
+  int stage_scales() const {
+    return shape().mainloop == Mainloop::records ? 0 : scale_bytes / kWarpScaleBytes;
+  }
 
   /// The slices' operand buffers come first, and then the ring. At the end of a tile, the output
   /// staging takes their place.
   Layout layout() const {
     const Kernel& kernel = shape();
     const int in_flight = stages - kernel.idle_stages();
-    const int weight_bytes = kernel.weight_bytes(stage_scales);
+    const int weight_bytes = kernel.weight_bytes(scale_bytes);
     const int stage_bytes = split * kernel.token_bytes() + warps() * weight_bytes;
     const int ring_offset = split * kernel.buffer_bytes();
     const int staging_bytes = 4 * split * kernel.tokens * staging_pitch(slice_warps);
@@ -63,7 +67,7 @@ struct Choice {
             .ring_bytes = stages * stage_bytes,
             .stage_bytes = stage_bytes,
             .weight_bytes = weight_bytes,
-            .stage_scales = stage_scales,
+            .stage_scales = stage_scales(),
             .scheduler_offset = std::max(
                 {ring_offset + stages * stage_bytes, kernel.interleaved_bytes(), staging_bytes})};
   }

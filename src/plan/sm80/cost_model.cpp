@@ -95,8 +95,10 @@ double predict_microseconds(const Request& request, const Choice& choice, const 
   const double late_rounds = kernel.most_in_flight() > 1 ? waves * (rounds - 1) : 0;
   const double late = late_rounds * costs.late_cycles / rounds_ahead / resident / target.clock_mhz;
 
-  const double row_bytes =
-      static_cast<double>(grid.k_blocks) * kernel.weight_code_bytes() / kWarpChannels;
+  const double row_bytes = static_cast<double>(grid.k_blocks) *
+                           (kernel.weight_code_bytes() +
+                            (kernel.mainloop == Mainloop::records ? choice.scale_bytes : 0)) /
+                           kWarpChannels;
   const double bandwidth = costs.memory_efficiency * target.memory_bytes;
   const double from_memory = load.weight_reads * experts * request.n * row_bytes / bandwidth;
 

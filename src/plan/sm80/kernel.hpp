@@ -13,11 +13,19 @@ namespace octavo::plan::sm80 {
 inline constexpr int kMmaChannels = 16;
 inline constexpr int kMmaTokens = 8;  ///< Those of a *fragment*, which is one mma.sync's result.
 inline constexpr int kWarpChannels = 2 * kMmaChannels;
-inline constexpr int kTokenRowBytes = kBankBytes;  ///< What a segment holds of each token.
+inline constexpr int kTokenRowBytes = kBankBytes;          ///< What a segment holds of each token.
+inline constexpr int kWarpScaleBytes = 4 * kWarpChannels;  ///< A float for each channel.
 inline constexpr int kAnyWidth = 0;
 
 /// Each has a file of its name in `cuda/sm80/mainloop`.
-enum class Mainloop : std::uint8_t { widening, interleaved, integer, weight_only, promoting };
+enum class Mainloop : std::uint8_t {
+  widening,
+  interleaved,
+  integer,
+  weight_only,
+  promoting,
+  records
+};
 
 /// What the float scales multiply. `weights` leaves a channel's only scale to the epilogue.
 enum class Scaling : std::uint8_t { partial_sums, running_sums, weights, epilogue };
@@ -42,8 +50,8 @@ struct Kernel {
   int scale_steps = 1;         ///< How often a stage's partial sums end.
   int channels_per_scale = 1;  ///< Neighbouring channels that must share a scale.
 
-  /// A stage is so many *segments* deep, each of `kTokenRowBytes`. Only promoting takes more than
-  /// one.
+  /// A stage is so many *segments* deep, each of `kTokenRowBytes`. Only promoting and records take
+  /// more than one.
   int segments = 1;
 
   constexpr int row_bytes() const { return segments * kTokenRowBytes; }
@@ -97,12 +105,12 @@ struct Kernel {
                                      : 0);
   }
 
-  /// and a part for each warp, with its weights' codes, any integer scales, and then so many float
-  /// scales for each channel.
+  /// and a part for each warp, with its weights' codes, any integer scales, and then so many bytes
+  /// of other scales. In records those lie between the codes.
   constexpr int weight_code_bytes() const { return operands.weight_bytes(kWarpChannels * depth()); }
-  constexpr int weight_bytes(int scales) const {
+  constexpr int weight_bytes(int scale_bytes) const {
     return weight_code_bytes() +
-           round_up(kWarpChannels * (operands.description().group_bytes + 4 * scales), kBankBytes);
+           round_up(kWarpChannels * operands.description().group_bytes + scale_bytes, kBankBytes);
   }
 
   /// The interleaved mainloop has two operand buffers, one stage of tokens and two of weights.

@@ -117,13 +117,30 @@ constexpr std::array<Kernel, 3> promoting_tiles(const format::Operands& operands
   return {tile(64, 3, 1), tile(64, 2, 2), tile(128, 2, 2)};
 }
 
+/// As general as `general_tiles`, with stages that are one record deep.
+constexpr std::array<Kernel, 5> record_tiles(const format::Operands& operands) {
+  const auto tile = [&](int tokens, int warps) {
+    return Kernel{.operands = operands,
+                  .mainloop = Mainloop::records,
+                  .scaling = Scaling::weights,
+                  .work = Work::either,
+                  .tokens = tokens,
+                  .channels = kAnyWidth,
+                  .warps_per_scheduler = warps,
+                  .segments = 2};
+  };
+  return {tile(8, 6), tile(16, 4), tile(32, 4), tile(64, 3), tile(128, 2)};
+}
+
 inline constexpr auto kKernels = std::apply(
     [](auto... kernels) { return std::array{kernels...}; },
     std::tuple_cat(
         kFp8Tiles, kQServeTiles, general_tiles({Format::int8, DType::int8}),
         general_tiles({Format::fp8, DType::bf16}), general_tiles({Format::fp8, DType::fp16}),
         general_tiles({Format::int8, DType::bf16}), general_tiles({Format::int8, DType::fp16}),
-        promoting_tiles({Format::fp8, DType::bf16}), promoting_tiles({Format::fp8, DType::fp16})));
+        promoting_tiles({Format::fp8, DType::bf16}), promoting_tiles({Format::fp8, DType::fp16}),
+        record_tiles({Format::uint4, DType::bf16}), record_tiles({Format::uint4, DType::fp16}),
+        record_tiles({Format::e2m1, DType::bf16}), record_tiles({Format::e2m1, DType::fp16})));
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
 

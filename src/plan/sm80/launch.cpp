@@ -43,9 +43,13 @@ bool suits(const Kernel& kernel, const Request& request) {
   return can_scale(kernel, request);
 }
 
-int stage_scales(const Kernel& kernel, const Request& request) {
-  if (kernel.scales_sums()) return kernel.scale_steps;
-  return request.scales_once() ? 0 : kernel.depth() / std::gcd(request.block_cols, kernel.depth());
+int scale_bytes(const Kernel& kernel, const Request& request) {
+  if (kernel.mainloop == Mainloop::records) {
+    return kWarpChannels / records::kRows * request.records.group_bytes;
+  }
+  if (kernel.scales_sums()) return kernel.scale_steps * kWarpScaleBytes;
+  if (request.scales_once()) return 0;
+  return kernel.depth() / std::gcd(request.block_cols, kernel.depth()) * kWarpScaleBytes;
 }
 
 /// Every request has plans within the 99 KB of sm86 and sm89. An A100 has room for more. The sm80
@@ -84,7 +88,7 @@ std::vector<Choice> all_choices(const Request& request) {
     const Kernel& kernel = kKernels.at(index);
     if (!suits(kernel, request)) continue;
     const int k_blocks = ceil_div(request.k, kernel.depth());
-    const int scales = stage_scales(kernel, request);
+    const int scales = scale_bytes(kernel, request);
     for_each_arrangement(
         kernel, request, request.may_split() ? k_blocks : 1, [&](int width, int split) {
           const int most_in_flight = std::min(kernel.most_in_flight(), ceil_div(k_blocks, split));
@@ -166,10 +170,12 @@ std::vector<Launch> grouped_launches(Request request) {
 void describe(const Choice& choice, int blocks, std::ostream& text) {
   const Kernel& kernel = choice.shape();
   text << "tile=" << kernel.tokens << 'x' << choice.channels() << " scales=";
-  if (choice.stage_scales == 0) {
+  if (kernel.mainloop == Mainloop::records) {
+    text << "records";
+  } else if (const int scales = choice.stage_scales(); scales == 0) {
     text << "epilogue";
   } else {
-    text << kernel.channels_per_scale << 'x' << kernel.depth() / choice.stage_scales;
+    text << kernel.channels_per_scale << 'x' << kernel.depth() / scales;
   }
   if (kernel.scaling == Scaling::running_sums) text << " rescaling";
   if (kernel.mainloop == Mainloop::promoting) text << " promoting";

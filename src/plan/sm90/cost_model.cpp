@@ -65,7 +65,8 @@ StageCycles stage_cycles(const Request& request, const Work& work, const Costs& 
 
   const int steps = shape.promotes() ? shape.depth / shape.k_per_scale : 1;
   // A scale for each channel takes a multiplication for each sum, besides its FMA.
-  const int each_sum = shape.promotes() ? steps * (shape.channels_per_scale == 1 ? 2 : 1) : 0;
+  const int each_sum =
+      shape.promotes() ? steps * (shape.channels_per_scale == 1 && !shape.decodes() ? 2 : 1) : 0;
   const int scaling = request.scales_once() ? 0 : shape.operands.description().slots_to_scale;
   const int each_eight = shape.decodes() ? shape.operands.decode_slots() + scaling : 0;
   const double instructions =
@@ -90,7 +91,8 @@ Traffic traffic_microseconds(const Request& request, const Launch& launch, const
   const KernelShape& shape = work.shape;
   const double scale_bytes = 4.0 / request.block_rows / request.block_cols;
   const double weights = 1.0 * work.experts * request.n * request.k *
-                         (1.0 * shape.weight_row_bytes() / shape.depth + scale_bytes);
+                         (1.0 * shape.weight_row_bytes() / shape.depth + scale_bytes +
+                          1.0 * request.records.group_bytes / records::kRows / records::kCols);
   const double tokens = 1.0 * request.m * request.k * shape.operands.token_bytes();
   const double results = 2.0 * request.m * request.n;
   const bool rereads = work.token_tiles > 1 && launch.multicast != Multicast::weights;

@@ -15,7 +15,6 @@ inline constexpr int kWarpRows = 16;  ///< A warp's share of that.
 inline constexpr int kMmaBytes = 32;  ///< What one wgmma takes of each token.
 inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kWarpgroupSize = kWarpSize * kWarpsPerGroup;
-inline constexpr int kLoaderRegisters = 40;  ///< What a loader keeps when it trades.
 
 enum class Family : std::uint8_t {
   persistent,  ///< Each block works through many tiles.
@@ -40,11 +39,12 @@ struct KernelShape {
 
   constexpr bool splits() const { return family == Family::split_k; }
   constexpr bool decodes() const { return operands.decodes(); }
+  constexpr bool has_records() const { return operands.description().has_records; }
   /// Hopper's FP8 sums keep only about 14 bits, so each step's are promoted to fp32.
   constexpr bool promotes() const { return operands.tokens == DType::fp8; }
   /// With few tokens, decoding to bytes is all the work, and mma.sync needs less of it.
   constexpr bool uses_mma_sync() const {
-    return decodes() && operands.has_quantized_tokens() && tokens <= 16;
+    return decodes() && operands.has_exact_sums() && tokens <= 16;
   }
 
   constexpr int token_row_bytes() const { return depth * operands.token_bytes(); }
@@ -61,25 +61,43 @@ struct KernelShape {
   constexpr int consumer_warps() const { return slices * slice_warps(); }
   constexpr int consumers() const { return consumer_warps() / kWarpsPerGroup; }  ///< Warpgroups.
 
+  /// What a loader keeps when it trades. Two consumers that both decode and promote need all that
+  /// they can get, and their loaders have no scales to bring.
+  constexpr int loader_registers() const {
+    return decodes() && promotes() && consumers() == 2 ? 24 : 40;
+  }
+
   /// What a consumer can have once the loaders have given theirs away. The block holds only what
   /// it was launched with, in steps of 8 a warpgroup; asking for more would hang.
   constexpr int traded_registers() const {
     const int warpgroups = consumers() + 1;
     const int launched = kRegistersPerLane / warpgroups / 8 * 8 * warpgroups;
-    return std::min((launched - kLoaderRegisters) / consumers() / 8 * 8, 248);
+    return std::min((launched - loader_registers()) / consumers() / 8 * 8, 248);
   }
 
   /// Whether a consumer has the registers to compute one partial product while it promotes
   /// another. Larger tiles have not, but they load less, and win in long runs.
   constexpr bool overlaps() const {
-    return promotes() && mma_tiles() == 1 && k_per_scale == depth &&
+    return promotes() && !decodes() && mma_tiles() == 1 && k_per_scale == depth &&
            registers_with(2) <= traded_registers();
   }
 
+  /// Weights are decoded for so many wgmmas at a time: a *part*. Each part costs a wait, which the
+  /// wgmmas of a few tokens are too short to hide behind the decoding of records.
+  constexpr int mmas_per_part() const {
+    return has_records() && tokens <= 48 && slices == 1 ? 4 : 2;
+  }
+
+  /// Where decoded weights leave too few registers for all the partial sums, the tokens take turns.
+  constexpr int passes() const { return cols() + 40 > traded_registers() ? 2 : 1; }
+
   /// A consumer thread's need: sums, addresses, and what its mainloop has in flight.
   constexpr int registers() const {
+    if (has_records() && !splits()) return traded_registers();
+    if (has_records() && promotes()) return round_up(cols() / 2 + cols() / 2 / passes() + 56, 8);
     if (promotes()) return registers_with(overlaps() ? 2 : 1);
-    return round_up(cols() / 2 + 48 + (decodes() ? 16 : 0), 8);
+    const int decoding = has_records() ? 4 * mmas_per_part() : 16;
+    return round_up(cols() / 2 + 48 + (decodes() ? decoding : 0), 8);
   }
 
   /// Where an even share of the registers is too little for a consumer, the other warps are

@@ -33,14 +33,14 @@ constexpr KernelShape fine(Family family, int tokens, int channels, int k_per_sc
   return shape;
 }
 
-/// The weights are decoded into registers, two wgmmas' worth at a time. Many 16-bit tokens get
-/// shallow stages, or too few would fit.
+/// The weights are decoded into registers. Many 16-bit tokens get shallow stages, or too few would
+/// fit.
 constexpr KernelShape decoded(format::Operands operands, Family family, int tokens,
                               int channels = 128) {
   KernelShape shape{family, operands, tokens, channels, true};
   if (operands.has_quantized_tokens()) return shape;
   shape.depth = tokens >= 128 ? 64 : 128;
-  shape.k_per_scale = 32;
+  shape.k_per_scale = shape.has_records() ? shape.depth : 32;
   return shape;
 }
 
@@ -136,6 +136,36 @@ constexpr auto decoded_to_halves(format::Operands operands) {
   };
 }
 
+/// Every token tile decodes the weights again, so tiles come in more heights than for bytes.
+constexpr auto records_to_halves(format::Operands operands) {
+  return std::array{
+      decoded(operands, persistent, 256),
+      decoded(operands, persistent, 192),
+      decoded(operands, persistent, 256, 64),
+      decoded(operands, split_k, 8, 64),
+      decoded(operands, split_k, 16, 64),
+      decoded(operands, split_k, 16),
+      decoded(operands, split_k, 32, 64),
+      decoded(operands, split_k, 48),
+      decoded(operands, split_k, 64, 64),
+      decoded(operands, split_k, 64),
+      decoded(operands, split_k, 96),
+      decoded(operands, split_k, 96, 192),
+      decoded(operands, split_k, 128),
+      decoded(operands, split_k, 128, 192),
+      sliced(decoded(operands, split_k, 16, 64)),
+  };
+}
+
+/// A few tokens are not worth quantising.
+constexpr auto records_to_fp8(format::Operands operands) {
+  return std::array{
+      decoded(operands, persistent, 256),   decoded(operands, persistent, 192),
+      decoded(operands, split_k, 64),       decoded(operands, split_k, 128),
+      decoded(operands, split_k, 128, 192),
+  };
+}
+
 template <std::size_t... kCounts>
 constexpr auto joined(const std::array<KernelShape, kCounts>&... lists) {
   std::array<KernelShape, (kCounts + ...)> all{};
@@ -152,7 +182,12 @@ inline constexpr std::array kKernels =
                  rows::decoded_to_halves({Format::fp8, DType::bf16}),
                  rows::decoded_to_halves({Format::fp8, DType::fp16}),
                  rows::decoded_to_halves({Format::int8, DType::bf16}),
-                 rows::decoded_to_halves({Format::int8, DType::fp16}));
+                 rows::decoded_to_halves({Format::int8, DType::fp16}),
+                 rows::records_to_halves({Format::uint4, DType::bf16}),
+                 rows::records_to_halves({Format::uint4, DType::fp16}),
+                 rows::records_to_halves({Format::e2m1, DType::bf16}),
+                 rows::records_to_fp8({Format::uint4, DType::fp8}),
+                 rows::records_to_fp8({Format::e2m1, DType::fp8}));
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
 

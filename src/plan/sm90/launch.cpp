@@ -28,6 +28,11 @@ bool suits(const KernelShape& shape, const Request& request) {
   if (shape.operands != request.operands) return false;
   if ((shape.family == Family::grouped) != request.is_grouped()) return false;
   if (shape.slices > 1 && !request.may_split()) return false;
+  if (shape.has_records()) {
+    // Sums are promoted once a record, so one scale must serve all of it.
+    return !shape.promotes() || request.records.groups() == 1 ||
+           (request.records.scale_type == DType::e8m0 && request.has_close_scales);
+  }
   if (shape.promotes() && is_needlessly_fine(shape, request)) return false;
   return request.scales_once() || (request.channels_share_scale(shape.channels_per_scale) &&
                                    request.values_share_scale(shape.k_per_scale));
@@ -47,7 +52,8 @@ bool can_quantize(const Request& request, const Launch& launch) {
 /// The deepest ring with which `resident` blocks fit on an SM.
 int deepest_ring(Launch launch, int resident, int most = kMaxStages) {
   const int budget = kSharedBytesPerSm / resident - kReservedBytesPerBlock;
-  launch.stages = std::min({most, kMaxStages, budget / stage_bytes(launch.shape())});
+  const int stage = std::max(stage_bytes(launch.shape(), launch.records), 1);
+  launch.stages = std::min({most, kMaxStages, budget / stage});
   while (launch.stages > 0 && launch.layout().bytes > budget) --launch.stages;
   return launch.stages;
 }
@@ -71,13 +77,14 @@ bool wants_own_sm(const KernelShape& shape, int steps, int shared_ring) {
   return shared_ring <= kShallowest + 1 && steps > 2 * shared_ring;
 }
 
-/// Enough to keep memory busy. In a long stream, more only slow it down.
+/// Enough to keep memory busy. In a long stream, more only slow it down, and so they do in any
+/// stream of records, which are consumed more slowly.
 int useful_stages(const KernelShape& shape, int streams, int steps) {
-  constexpr int kBytesInFlight = 7'500'000;
   constexpr int kLeast = 4;
-  if (steps < kLongSteps) return steps;
+  if (steps < kLongSteps && !shape.has_records()) return steps;
+  const int bytes_in_flight = shape.has_records() ? 5'000'000 : 7'500'000;
   const int weight_bytes = shape.channels * shape.weight_row_bytes();
-  return std::max(ceil_div(kBytesInFlight / weight_bytes, streams), kLeast);
+  return std::min(steps, std::max(ceil_div(bytes_in_flight / weight_bytes, streams), kLeast));
 }
 
 /// As a rule this leaves room for all of an SM's blocks at once, and for one of the next kernel's
@@ -102,11 +109,25 @@ int split_k_stages(const Request& request, const Launch& launch) {
   return std::max(deepest_ring(launch, resident, useful), std::clamp(steps, 2, kShallowest));
 }
 
+/// Decoding records limits even a few tokens, so the SM with the most blocks ends last. Blocks are
+/// dealt wherever there is room, so a long launch takes enough shared memory to be dealt evenly.
+int bytes_to_spread(const Request& request, const Launch& launch) {
+  constexpr int kLeastSteps = 12;
+  const int reach = reachable_sms(request, launch.split);
+  const int steps = ceil_div(launch.grid.k_blocks, launch.split);
+  if (!launch.shape().has_records() || reach == 0 || steps < kLeastSteps) return 0;
+  const int each = ceil_div(launch.blocks, reach);
+  if (each == 1 || each >= launch.shape().max_resident()) return 0;
+  return round_up(kSharedBytesPerSm / (each + 1), kReservedBytesPerBlock);
+}
+
 void offer_persistent(const Request& request, Launch launch, std::vector<Launch>& launches) {
   for (const Multicast multicast : {Multicast::none, Multicast::tokens, Multicast::weights}) {
     launch.multicast = multicast;
     const bool lone_tile = (multicast == Multicast::weights && launch.grid.token_tiles == 1) ||
                            (multicast == Multicast::tokens && launch.grid.channel_tiles == 1);
+    // Half a tile's records would not start on the boundary that TMA needs, and are few bytes.
+    if (multicast == Multicast::weights && launch.shape().has_records()) continue;
     if (lone_tile || request.sms < launch.cluster()) continue;
     const int tiles = launch.grid.paired_tiles(multicast);
     launch.blocks = std::min(tiles, reachable_sms(request, launch.cluster()));
@@ -131,8 +152,10 @@ void offer_split_k(const Request& request, Launch launch, std::vector<Launch>& l
   for (launch.split = 1; launch.split <= most; ++launch.split) {
     launch.blocks = tiles * launch.split;
     if (request.capped && launch.blocks > request.sms) break;
-    launch.stages = split_k_stages(request, launch);
-    if (is_worth_splitting(request, launch)) launches.push_back(launch);
+    Launch sized = launch;
+    sized.stages = split_k_stages(request, launch);
+    sized.least_bytes = bytes_to_spread(request, launch);
+    if (is_worth_splitting(request, sized)) launches.push_back(sized);
     if (launch.blocks > kMostSplitBlocksPerSm * request.sms - tiles) break;
   }
 }
@@ -175,6 +198,7 @@ std::vector<Launch> launches_for(const Request& request) {
     const Launch launch{.kernel = kernel,
                         .grid = TileGrid::of(shape.tokens, shape.channels, request.m, request.n,
                                              request.k, shape.depth, shape.operands.token_bytes()),
+                        .records = request.records,
                         .repeats_slot = has_float_scales(shape) && request.scales_once()};
     if (shape.family == Family::persistent) {
       offer_persistent(request, launch, launches);
@@ -205,7 +229,7 @@ std::string describe(const Launch& launch) {
   text << "sm90 " << kFamilyNames.at(static_cast<int>(shape.family)) << ' '
        << (shape.quantizes ? "quantizing " : "") << describe(shape.operands)
        << " tile=" << shape.tokens << 'x' << shape.channels;
-  if (shape.promotes() && !launch.repeats_slot) {
+  if (shape.promotes() && has_float_scales(shape) && !launch.repeats_slot) {
     text << " scales=" << shape.channels_per_scale << 'x' << shape.k_per_scale;
   }
   if (shape.slices > 1) text << " sliced";

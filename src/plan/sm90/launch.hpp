@@ -1,6 +1,7 @@
 // The ways to launch an sm90 kernel.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 #include <vector>
@@ -18,11 +19,13 @@ inline constexpr int kCounterBytes = 16;
 struct Launch {
   int kernel = 0;  ///< An index into `kKernels`.
   TileGrid grid;
+  records::Layout records;
   bool repeats_slot = false;  ///< No scale changes along K, so one slot of ones serves throughout.
   int split = 1;  ///< The blocks that share a tile's K range. In grouped work, the most that may.
   Multicast multicast = Multicast::none;
   int stages = 0;
   int blocks = 0;
+  int least_bytes = 0;  ///< Of shared memory, where taking more keeps further blocks off an SM.
   float microseconds = 0;
 
   const KernelShape& shape() const { return kKernels.at(kernel); }
@@ -32,7 +35,9 @@ struct Launch {
 
   SharedLayout layout() const {
     const int slots = repeats_slot ? 1 : slot_count(shape(), stages, grid.k_blocks);
-    return shared_layout(shape(), stages, slots, split);
+    SharedLayout layout = shared_layout(shape(), stages, slots, split, records);
+    layout.bytes = std::max(layout.bytes, least_bytes);
+    return layout;
   }
 
   /// Only grouped work has a workspace. It holds the counter that deals out tiles, then one for

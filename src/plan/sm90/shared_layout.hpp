@@ -18,14 +18,21 @@ inline constexpr int kFragmentBytes = kWarpRows * kFragmentCols * 4;
 
 inline constexpr int kTileQueueBytes = 912;  ///< For a grouped kernel.
 
-constexpr int stage_bytes(const KernelShape& shape) {
-  return shape.tokens * shape.token_row_bytes() + shape.channels * shape.weight_row_bytes();
+/// `records` has no bytes for groups in a format with no records.
+constexpr int weight_bytes(const KernelShape& shape, const records::Layout& records) {
+  return shape.channels * shape.weight_row_bytes() +
+         shape.channels / records::kRows * records.group_bytes;
+}
+
+/// The next stage's tokens must be aligned to swizzle.
+constexpr int stage_bytes(const KernelShape& shape, const records::Layout& records = {}) {
+  return round_up(shape.tokens * shape.token_row_bytes() + weight_bytes(shape, records), 1024);
 }
 
 // Scales that change along K come in a second ring, of *slots*.
 
 constexpr bool has_float_scales(const KernelShape& shape) {
-  return !shape.operands.has_exact_sums();
+  return !shape.operands.has_exact_sums() && !shape.has_records();
 }
 
 constexpr int token_scale_count(const KernelShape& shape) {
@@ -49,8 +56,8 @@ constexpr int stages_per_slot(const KernelShape& shape) {
   return steps_per_slot(shape) * shape.k_per_scale / shape.depth;
 }
 
-/// A slot holds token scales and then channel scales, padded for TMA's swizzle. With exact sums it
-/// holds the integers that belong to the codes, if there are any.
+/// A slot holds token scales and then channel scales, padded for TMA's swizzle. Otherwise it holds
+/// the integers that belong to the codes, if there are any and no record has them.
 constexpr int slot_bytes(const KernelShape& shape) {
   if (!has_float_scales(shape)) return shape.operands.description().group_bytes * shape.channels;
   const int steps = steps_per_slot(shape);
@@ -120,6 +127,7 @@ constexpr int inbox_bytes(const KernelShape& shape, int split) {
 /// The stages come first: they and the staging after them need 1024-byte alignment to swizzle.
 struct SharedLayout {
   int stages = 0;
+  int stage_bytes = 0;
   int buffers = 0;  ///< Of staging, for each consumer warp.
   int staging_offset = 0;
   int inbox_offset = 0;  ///< Where a split cluster's sums meet.
@@ -132,12 +140,14 @@ struct SharedLayout {
 };
 
 /// The result may exceed `kMaxSharedBytes`, which means that so many stages do not fit.
-constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int slots, int split) {
+constexpr SharedLayout shared_layout(const KernelShape& shape, int stages, int slots, int split,
+                                     const records::Layout& records = {}) {
   constexpr int kPairBytes = 16;
-  const int ring_bytes = stages * stage_bytes(shape);
+  const int ring_bytes = stages * stage_bytes(shape, records);
   const int bytes_per_buffer = shape.consumer_warps() * buffer_bytes(shape);
   const auto with = [&](int buffers) {
-    SharedLayout layout{.stages = stages, .buffers = buffers};
+    SharedLayout layout{
+        .stages = stages, .stage_bytes = stage_bytes(shape, records), .buffers = buffers};
     // With no tile to follow, large staging can take the ring's place.
     layout.staging_offset = shape.splits() && !shape.swapped ? 0 : ring_bytes;
     layout.inbox_offset = std::max(ring_bytes, layout.staging_offset + buffers * bytes_per_buffer);

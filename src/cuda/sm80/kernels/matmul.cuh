@@ -1,26 +1,28 @@
 // The kernel: a schedule's tiles, each through a mainloop and the epilogue.
 #pragma once
 
-#include <type_traits>
+#include <cstddef>
+#include <tuple>
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm80/epilogue/store.cuh"
 #include "cuda/sm80/mainloop/integer.cuh"
 #include "cuda/sm80/mainloop/interleaved.cuh"
 #include "cuda/sm80/mainloop/promoting.cuh"
+#include "cuda/sm80/mainloop/records.cuh"
 #include "cuda/sm80/mainloop/weight_only.cuh"
 #include "cuda/sm80/mainloop/widening.cuh"
 #include "cuda/sm80/pipeline/tile_scheduler.cuh"
 
 namespace octavo::gpu::sm80 {
 
-/// The mainloop that goes round the ring. The interleaved one falls back on the widening one.
+/// The mainloop that goes round the ring, in the order of `Mainloop`. The interleaved one falls
+/// back on the widening one.
 template <class T>
-using RingMainloop = std::conditional_t<
-    T::kMainloop == Mainloop::integer, IntegerMainloop<T>,
-    std::conditional_t<T::kMainloop == Mainloop::weight_only, WeightOnlyMainloop<T>,
-                       std::conditional_t<T::kMainloop == Mainloop::promoting, PromotingMainloop<T>,
-                                          WideningMainloop<T>>>>;
+using RingMainloop = std::tuple_element_t<
+    static_cast<std::size_t>(T::kMainloop),
+    std::tuple<WideningMainloop<T>, WideningMainloop<T>, IntegerMainloop<T>, WeightOnlyMainloop<T>,
+               PromotingMainloop<T>, RecordsMainloop<T>>>;
 
 /// False, with nothing stored, if the tile's scales do not allow it.
 template <class T>

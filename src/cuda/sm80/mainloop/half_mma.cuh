@@ -8,6 +8,17 @@
 
 namespace octavo::gpu::sm80 {
 
+/// One mma.sync, in the tokens' type.
+template <class T>
+__device__ __forceinline__ void add_product(float (&sums)[4], const std::uint32_t (&weights)[4],
+                                            const std::uint32_t (&tokens)[2]) {
+  if constexpr (T::kTokenType == DType::bf16) {
+    ptx::mma_bf16(sums, weights, tokens);
+  } else {
+    ptx::mma_fp16(sums, weights, tokens);
+  }
+}
+
 /// Multiplies a fragment's chunk of tokens by the weights of the two steps that it feeds.
 template <class T>
 __device__ __forceinline__ void add_chunk(float (&sums)[kHalves][4],
@@ -18,11 +29,7 @@ __device__ __forceinline__ void add_chunk(float (&sums)[kHalves][4],
     const int step = i / kHalves;
     const int half = i % kHalves;
     const std::uint32_t pairs[] = {tokens.values[2 * step], tokens.values[2 * step + 1]};
-    if constexpr (T::kTokenType == DType::bf16) {
-      ptx::mma_bf16(sums[half], weights[step][half], pairs);
-    } else {
-      ptx::mma_fp16(sums[half], weights[step][half], pairs);
-    }
+    add_product<T>(sums[half], weights[step][half], pairs);
   }
 }
 

@@ -47,10 +47,14 @@ class Ring {
   }
   __device__ bool has_block() const { return block_to_load_ + layout_.lead >= 0; }
 
-  /// Calls `load(whole)` until the ring is full, with whether the block lies within a token's
-  /// `row_bytes` as a constant, and then `round()` for each round. A round starts when this
-  /// thread's own loads into the oldest stage have landed. All slices have as many.
   __device__ void run(int row_bytes, auto load, auto round) {
+    fill(row_bytes, load);
+    go_round(round);
+  }
+
+  /// Calls `load(whole)` until the ring is full, with whether the block lies within a token's
+  /// `row_bytes` as a constant.
+  __device__ void fill(int row_bytes, auto load) {
 #pragma unroll 1
     for (int stage = 0; stage < in_flight(); ++stage) {
       if (block_to_load_ == row_bytes / (T::kSegments * kTokenRowBytes)) {
@@ -60,6 +64,11 @@ class Ring {
       }
       advance();
     }
+  }
+
+  /// Calls `round()` for each round, once this thread's own loads into the oldest stage have
+  /// landed. All slices have as many rounds.
+  __device__ void go_round(auto round) {
 #pragma unroll 1
     do {
       ptx::wait_for_loads_but<T::kMostInFlight - 1>(in_flight() - 1);

@@ -52,7 +52,8 @@ struct Tiling {
   /// These three are the least that a launch may choose, unless the width is fixed.
   static constexpr int kSliceWarps = kKernel.least_slice_warps();
   static constexpr int kStageScales = kScalesSums ? kScaleSteps : 0;
-  static constexpr int kWeightBytes = kKernel.weight_bytes(kStageScales);
+  static constexpr int kWeightBytes =
+      kKernel.weight_bytes(kStageScales * plan::sm80::kWarpScaleBytes);
   static constexpr int kTurns = kKernel.turns(kSliceWarps);
 
   __device__ static int slice_warps(const Layout& layout) {

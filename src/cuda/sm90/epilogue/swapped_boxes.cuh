@@ -13,6 +13,8 @@ namespace octavo::gpu::sm90 {
 
 template <class T>
 class SwappedBoxEpilogue {
+  static_assert(T::kTokens % kBoxTokens == 0);
+
  public:
   __device__ SwappedBoxEpilogue(const Params& params, const Thread& thread)
       : params_(params), thread_(thread) {}

@@ -37,7 +37,7 @@ class DenseKernel {
       if constexpr (T::kTradesRegisters) ptx::grow_registers<T::kTradedRegisters>();
       consume();
     } else {
-      if constexpr (T::kTradesRegisters) ptx::shrink_registers<kLoaderRegisters>();
+      if constexpr (T::kTradesRegisters) ptx::shrink_registers<T::kLoaderRegisters>();
       const int role = thread_.warp - T::kConsumerWarps;
       if (role == 0) {
         if (ptx::elect_one()) load_operands();

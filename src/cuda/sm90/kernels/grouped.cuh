@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   // The scheduler needs more registers than a loader keeps in the dense kernel.
   constexpr int kHandedBack = 8;
   if (thread.warp >= T::kConsumerWarps) {
-    ptx::shrink_registers<kLoaderRegisters + 2 * kHandedBack>();
+    ptx::shrink_registers<T::kLoaderRegisters + 2 * kHandedBack>();
     load_tiles<T>(params, division, thread, queue);
   } else {
     ptx::grow_registers<T::kTradedRegisters - kHandedBack>();

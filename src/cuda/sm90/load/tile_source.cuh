@@ -11,7 +11,8 @@ namespace octavo::gpu::sm90 {
 
 /// This block's part in loading one operand of a tile that is `kRows` tall. The other parameters
 /// are those of its `Lines`.
-template <int kRows, int kLineRows, int kLineCols, int kRowBytes, int kCopies>
+template <int kRows, int kLineRows, int kLineCols, int kRowBytes, int kCopies,
+          bool kRecords = false>
 class TileSource {
  public:
   /// A tile beyond the edge, which only completes a pair, loads the last real one again.
@@ -21,7 +22,9 @@ class TileSource {
         own_row_(multicast_ ? static_cast<int>(blockIdx.x % 2) * (kRows / 2) : 0),
         first_row_(whole_ ? first_row + own_row_ : operand.last_start),
         matrix_(matrix),
-        bytes_((whole_ ? kRows : operand.last_rows) * kRowBytes * kCopies),
+        group_bytes_(kRecords ? operand.group_bytes : 0),
+        bytes_((whole_ ? kRows : operand.last_rows) *
+               (kRowBytes * kCopies + group_bytes_ / kLineRows)),
         map_(whole_ ? &operand.whole : &operand.last),
         policy_(ptx::cache_policy(read_once)) {}
 
@@ -51,8 +54,11 @@ class TileSource {
 
  private:
   __device__ ptx::BoxAt box(int copy) const {
-    return {map_, static_cast<int>(static_cast<unsigned>(first_row_) / kLineRows), copy * kLineCols,
-            matrix_};
+    // The copies of a record's two halves overlap in its scales.
+    constexpr unsigned kCopiesPerRecord = kRecords ? records::kCols / 2 / kRowBytes : 1;
+    const unsigned skipped = copy / kCopiesPerRecord * group_bytes_ / kPackedElementBytes;
+    return {map_, static_cast<int>(static_cast<unsigned>(first_row_) / kLineRows),
+            copy * kLineCols + static_cast<int>(skipped), matrix_};
   }
 
   bool whole_;
@@ -60,6 +66,7 @@ class TileSource {
   int own_row_;
   int first_row_;
   int matrix_;
+  int group_bytes_;
   int bytes_;
   const CUtensorMap* map_;
   std::uint64_t policy_;
@@ -71,7 +78,7 @@ using TokenSource = TileSource<T::kTokens, T::kTokenLines.rows, T::kTokenLines.c
 
 template <class T>
 using WeightSource = TileSource<T::kChannels, T::kWeightLines.rows, T::kWeightLines.cols,
-                                T::kWeightLines.row_bytes, T::kWeightLines.copies>;
+                                T::kWeightLines.row_bytes, T::kWeightLines.copies, T::kHasRecords>;
 
 /// Stands in for an operand that TMA does not bring.
 struct NoSource {

@@ -13,14 +13,15 @@ namespace octavo::gpu::sm90 {
 
 template <class T, bool kScales>
 class ByteDecoder {
+ public:
+  static constexpr int kMmasPerPart = 2;
   static_assert(T::kKPerScale == kMmasPerPart * kChunkBytes, "A part is a step.");
 
- public:
   __device__ ByteDecoder(const Params& params, const plan::Tile& tile, const Thread& thread) {
     const int row = thread.warp_row<T>() + thread.row();
     // TMA XORs the index of each 128 bytes into that of the chunk.
     const int swizzle = row * T::kDepth / kBankBytes % (T::kDepth / kChunkBytes);
-    const int first_part = thread.slice<T>() * kPartsPerSlice<T>;
+    const int first_part = thread.slice<T>() * (T::kStepsPerStage / T::kSlices);
     const int first_chunk = (first_part * kMmasPerPart) ^ swizzle;
     place_ = kept(row * T::kDepth + first_chunk * kChunkBytes + thread.col());
 #pragma unroll
@@ -48,7 +49,7 @@ class ByteDecoder {
       scales_[i] = *ptx::shared_pointer<float>(scales + scale_places_[i]);
   }
 
-  __device__ void decode(DecodedWeights& weights) const {
+  __device__ void decode(DecodedWeights<kMmasPerPart>& weights, int /*part*/) const {
 #pragma unroll
     for (int i = 0; i < 4 * kMmasPerPart; ++i) {
       const format::CodePair codes = codes_[i / 4][i % 4];

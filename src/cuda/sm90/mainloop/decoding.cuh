@@ -3,7 +3,8 @@
 // next is decoded.
 //
 // A decoder has two calls: `read(stage, part)` starts a thread's loads from shared memory, and
-// `decode(weights)` turns what they brought into operands. Parts are counted within a slice.
+// `decode(weights, part)` turns what they brought into operands for `kMmasPerPart` wgmmas. Parts
+// are counted within a slice.
 #pragma once
 
 #include <cstdint>
@@ -13,26 +14,22 @@
 
 namespace octavo::gpu::sm90 {
 
-inline constexpr int kMmasPerPart = 2;
-
-template <class T>
-inline constexpr int kPartsPerSlice = T::kMmasPerStage / kMmasPerPart / T::kSlices;
-
 /// A lane's share of its warp's 16 channels, for each wgmma in a part.
-using DecodedWeights = std::uint32_t[kMmasPerPart][4];
+template <int kMmas>
+using DecodedWeights = std::uint32_t[kMmas][4];
 
-__device__ __forceinline__ void decode_part(const auto& decoder, DecodedWeights& weights) {
-  decoder.decode(weights);
+/// They must be ready before the wgmmas' fence.
+template <int kMmas>
+__device__ __forceinline__ void pin(DecodedWeights<kMmas>& weights) {
 #pragma unroll
-  for (int i = 0; i < 4 * kMmasPerPart; ++i) {
-    ptx::pin(weights[i / 4][i % 4]);  // It must be ready before the wgmmas' fence.
-  }
+  for (int i = 0; i < 4 * kMmas; ++i) ptx::pin(weights[i / 4][i % 4]);
 }
 
 /// Returns when the part before has retired, which frees its registers for the next.
-template <class T>
+template <class T, int kMmasPerPart>
 __device__ __forceinline__ void start_part(const Pipeline<T>& stage, int slice, int part,
-                                           const DecodedWeights& weights, Sums<T>& sums) {
+                                           const DecodedWeights<kMmasPerPart>& weights,
+                                           Sums<T>& sums) {
   static_assert(T::kSlices == 1 || T::kSlices == T::kTokenLines.copies);
   const auto tokens = ptx::WgmmaOperand(stage.tokens()) + slice * T::kTokens * kBankBytes;
   ptx::wgmma_begin();
@@ -58,7 +55,7 @@ template <class T, class Decoder>
 __device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stages,
                                                  const Thread& thread, Decoder& decoder,
                                                  Sums<T>& sums) {
-  constexpr int kParts = kPartsPerSlice<T>;
+  constexpr int kParts = T::kMmasPerStage / Decoder::kMmasPerPart / T::kSlices;
   static_assert(kParts > 1, "A part's registers are in use until the next has started.");
   // The next part is read first, unless the wgmmas are long enough to hide both that and its
   // decoding. They then gain more by never being held up for the next stage.
@@ -67,26 +64,28 @@ __device__ __forceinline__ void multiply_decoded(Pipeline<T>& pipeline, int stag
   pipeline.wait_until_full();
   decoder.read(pipeline, 0);
   Pipeline<T> started = pipeline;
+  // Counted down, or ptxas works the number of stages out afresh in each.
 #pragma unroll 1
-  for (int stage = 0; stage < stages; ++stage) {
+  for (bool is_first = true; stages > 0; --stages, is_first = false) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      DecodedWeights weights;
-      decode_part(decoder, weights);
+      DecodedWeights<Decoder::kMmasPerPart> weights;
+      decoder.decode(weights, part);
+      pin(weights);
       const bool is_last = part == kParts - 1;
       if (is_last) {
         started = pipeline;
         pipeline.advance();
       }
       const auto read_next = [&] {
-        if (is_last && stage + 1 == stages) return;
+        if (is_last && stages == 1) return;
         if (is_last) pipeline.wait_until_full();
         decoder.read(pipeline, (part + 1) % kParts);
       };
       if constexpr (kReadsFirst) read_next();
       start_part(is_last ? started : pipeline, thread.slice<T>(), part, weights, sums);
       if constexpr (!kReadsFirst) read_next();
-      if (part == 0 && stage > 0) started.release();
+      if (part == 0 && !is_first) started.release();
     }
   }
   ptx::wgmma_wait<0>(sums[0]);

@@ -113,11 +113,12 @@ class Pipeline {
 
   __device__ void advance() {
     if constexpr (T::kStagesPerSlot > 1) step_ = (step_ + T::kStepsPerStage) % T::kStepsPerSlot;
-    next_slot_if(step_ == 0);
+    if constexpr (T::kSlotBytes > 0) next_slot_if(step_ == 0);
     barriers_ += kBarrierPairBytes;
     const bool wraps = barriers_ == end_barriers_;
     barriers_ = wraps ? first_barriers_ : barriers_;
-    stage_ = wraps ? first_stage_ : stage_ + T::kStageBytes;
+    stage_ =
+        wraps ? first_stage_ : stage_ + (T::kHasRecords ? layout_.stage_bytes : T::kStageBytes);
     lap_ ^= wraps ? 1 : 0;
   }
 

@@ -47,9 +47,10 @@ struct Thread {
     return mma_row<T>(mma_tile) + warp % kWarpsPerGroup * kWarpRows;
   }
 
-  /// Value `i` of a fragment lies at row `row() + 8 * (i / 2)`, column `col() + i % 2`.
-  __device__ int row() const { return lane / 4; }
-  __device__ int col() const { return lane % 4 * 2; }
+  /// Value `i` of a fragment lies at row `row() + 8 * (i / 2)`, column `col() + i % 2`. The
+  /// compiler cannot tell that a lane is positive, so a division would cost it registers.
+  __device__ int row() const { return lane >> 2; }
+  __device__ int col() const { return (lane & 3) * 2; }
 };
 
 }  // namespace octavo::gpu::sm90

@@ -23,6 +23,7 @@ struct Tiling {
   static constexpr bool kOverlaps = kShape.overlaps();
   static constexpr bool kUsesMmaSync = kShape.uses_mma_sync();
   static constexpr bool kQuantizes = kShape.quantizes;
+  static constexpr bool kHasRecords = kShape.has_records();
   static constexpr bool kHasZeros = kShape.operands.description().has_zeros;
 
   static constexpr int kTokens = kShape.tokens;
@@ -42,12 +43,13 @@ struct Tiling {
   static constexpr bool kHasStoreWarp = kShape.has_store_warp();
   static constexpr int kMaxResident = kShape.max_resident();
   static constexpr bool kTradesRegisters = kShape.trades_registers();
+  static constexpr int kLoaderRegisters = kShape.loader_registers();
   static constexpr int kTradedRegisters = kShape.traded_registers();
 
   static constexpr Lines kTokenLines = token_lines(kShape);
   static constexpr Lines kWeightLines = weight_lines(kShape);
   static constexpr int kTokenBytes = kTokens * kShape.token_row_bytes();  ///< In a stage.
-  static constexpr int kStageBytes = stage_bytes(kShape);
+  static constexpr int kStageBytes = stage_bytes(kShape);  ///< Records add their scales to it.
 
   static constexpr int kChannelsPerScale = kShape.channels_per_scale;
   static constexpr int kKPerScale = kShape.k_per_scale;

@@ -12,6 +12,8 @@ namespace octavo::gpu::sm90 {
 template <class T>
 class PackDecoder {
  public:
+  static constexpr int kMmasPerPart = 2;
+
   __device__ explicit PackDecoder(const Thread& thread) : thread_(thread) {}
 
   __device__ void read(const Pipeline<T>& stage, int part) {
@@ -28,7 +30,7 @@ class PackDecoder {
     zeros_ = pairs[T::kChannels / 2];
   }
 
-  __device__ void decode(DecodedWeights& weights) const {
+  __device__ void decode(DecodedWeights<kMmasPerPart>& weights, int /*part*/) const {
     const qserve::Decoder decoders[] = {{scales_, zeros_, 0}, {scales_, zeros_, 1}};
 #pragma unroll
     for (int pack = 0; pack < kMmasPerPart; ++pack) {

@@ -1,0 +1,1 @@
+"""How each family of checkpoints stores its weights. Nothing here knows of models."""

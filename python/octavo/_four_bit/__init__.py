@@ -1,0 +1,1 @@
+"""INT4, MXFP4 and NVFP4 weights."""

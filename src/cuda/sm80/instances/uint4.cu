@@ -1,0 +1,9 @@
+// INT4 weights by unquantised tokens.
+#include "cuda/sm80/kernels/matmul.cuh"
+
+namespace octavo::gpu::sm80 {
+
+template Launcher launch_kernel<Format::uint4, DType::bf16>;
+template Launcher launch_kernel<Format::uint4, DType::fp16>;
+
+}  // namespace octavo::gpu::sm80
