@@ -1,0 +1,122 @@
+"""Puts Octavo's kernels first in vLLM's choice, while it builds a model that Octavo may run.
+
+Every hooked function is imported by name here, so one that is missing stops all of them.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.model_executor.kernels.linear import (
+    _get_linear_backend,
+    _resolve_backend_kernels,
+    fp8_scaled_mm_is_batch_invariant,
+    init_nvfp4_linear_kernel,
+)
+from vllm.model_executor.kernels.linear.base import LinearKernelOracle
+from vllm.model_executor.kernels.linear.nvfp4 import NvFp4LinearLayerConfig
+from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
+from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
+from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
+
+import octavo
+from octavo import _native
+from octavo._vllm import is_on, logger
+from octavo._vllm.kernel import Kernel, held_layers
+from octavo._vllm.kernels import BY_SCHEME, OctavoNvFp4
+from octavo._vllm.report import report
+from octavo._vllm.scope import building, declined, may_take_layers, why_not_engine, why_not_model
+
+
+@functools.cache
+def install() -> None:
+    _replace(initialize_model, _build_model)
+    _replace(_resolve_backend_kernels, _candidates)
+    _replace(init_nvfp4_linear_kernel, _nvfp4_kernel)
+    _replace(fp8_scaled_mm_is_batch_invariant, _is_batch_invariant)
+    _replace(_get_kv_b_proj_input_dtype, _latent_dtype)
+    _replace(reload_weights_from_iterator, _update)
+
+
+def cache_key(config: Any) -> str:
+    """What decides which layers Octavo takes and how they are traced, beyond vLLM's own key."""
+    return f"{octavo.__version__} cuda={_native.ops.has_cuda()} declined={why_not_engine(config)}"
+
+
+def _replace(stock: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    """Also in each module of vLLM's that has already imported it."""
+    for name, module in list(sys.modules.items()):
+        if (
+            name.startswith("vllm.")
+            and getattr(module, "__dict__", {}).get(stock.__name__) is stock
+        ):
+            setattr(module, stock.__name__, ours)
+
+
+def _build_model(vllm_config: Any, **options: Any) -> Any:
+    if not is_on(vllm_config):
+        return initialize_model(vllm_config, **options)
+    model_config = options.get("model_config") or vllm_config.model_config
+    model_class = options.get("model_class") or get_model_architecture(model_config)[0]
+    why_not = why_not_engine(vllm_config) or why_not_model(model_class, model_config.dtype)
+    with building(why_not) as build:
+        model = initialize_model(vllm_config, **options)
+    if build.is_outermost:
+        logger.info("%s", report(model, build.reasons))
+    return model
+
+
+def _may_take(scheme: str) -> bool:
+    if not may_take_layers() or LinearKernelOracle.maybe_skip_for_requantization_source():
+        return False
+    if (backend := _get_linear_backend(quantization=scheme)) != "auto":
+        declined(f"the linear back end for {scheme} is set to {backend}")
+    elif scheme not in BY_SCHEME:
+        declined(f"Octavo has no kernel for {scheme}")
+    elif BY_SCHEME[scheme].__name__ in envs.VLLM_DISABLED_KERNELS:
+        declined(f"VLLM_DISABLED_KERNELS names {BY_SCHEME[scheme].__name__}")
+    else:
+        return True
+    return False
+
+
+def _candidates(kernels: list[type], *rest: Any, quantization: str, **options: Any) -> list[type]:
+    stock: list[type] = _resolve_backend_kernels(
+        kernels, *rest, quantization=quantization, **options
+    )
+    return [BY_SCHEME[quantization], *stock] if _may_take(quantization) else stock
+
+
+def _nvfp4_kernel(use_a16: bool = False, act_dtype: torch.dtype | None = None) -> Any:
+    """On most GPUs vLLM picks this format's kernel without a list of candidates."""
+    if _may_take("nvfp4_w4a16" if use_a16 else "nvfp4_w4a4"):
+        return OctavoNvFp4(NvFp4LinearLayerConfig(act_dtype=act_dtype))
+    return init_nvfp4_linear_kernel(use_a16, act_dtype)
+
+
+def _is_batch_invariant(kernel: Any) -> bool:
+    return isinstance(kernel, Kernel) or bool(fp8_scaled_mm_is_batch_invariant(kernel))
+
+
+def _latent_dtype(kv_b_proj: torch.nn.Module, use_fp8_prefill: bool) -> Any:
+    """Latent attention would cast this layer's inputs to the type of its codes."""
+    for layer in held_layers(kv_b_proj):  # LoRA wraps it.
+        return layer.params_dtype
+    return _get_kv_b_proj_input_dtype(kv_b_proj, use_fp8_prefill)
+
+
+def _update(
+    vllm_config: Any,
+    model: torch.nn.Module,
+    weights_iterator: Any,
+    is_checkpoint_format: bool,
+    **options: Any,
+) -> None:
+    if not is_checkpoint_format and held_layers(model):
+        raise ValueError("is_checkpoint_format: expected True, as Octavo has layouts of its own")
+    reload_weights_from_iterator(
+        vllm_config, model, weights_iterator, is_checkpoint_format, **options
+    )

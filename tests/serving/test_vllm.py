@@ -1,0 +1,379 @@
+"""The plug-in, inside vLLM's own workers, models and loaders."""
+
+import importlib
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+pytest.importorskip("vllm", reason="`make test-serving` installs vLLM")
+
+import octavo
+import tiny_models
+from octavo import _vllm
+from workers import TOKENS, Served, config_of, run_rank, serve, start_worker
+
+# The flags of `octavo quantize`.
+OWN = {
+    "fp8": ["--format", "fp8"],
+    "fp8-64": ["--format", "fp8", "--block", "64"],
+    "fp8-weight-only": ["--format", "fp8", "--input-format", "none"],
+    "fp8-channel": ["--format", "fp8-channel"],
+    "fp8-channel-weight-only": ["--format", "fp8-channel", "--input-format", "none"],
+    "int8": ["--format", "int8"],
+    "int8-weight-only": ["--format", "int8", "--input-format", "none"],
+    "int4": ["--format", "int4"],
+    "mxfp4": ["--format", "mxfp4"],
+    "nvfp4": ["--format", "nvfp4"],
+}
+FOREIGN = [
+    "awq", "ct-int4", "ct-mxfp4-and-mxfp8", "gptq-8-bit-and-dynamic", "gptq-symmetric-channel",
+    "modelopt-blocks", "modelopt-fp8", "modelopt-nvfp4",
+]  # fmt: skip
+# vLLM asks for FP8 inputs with the last two, whatever their configs say.
+QUANTISED_INPUTS = {
+    "fp8", "fp8-64", "fp8-channel", "int8", "modelopt-fp8",
+    "modelopt-blocks", "ct-mxfp4-and-mxfp8",
+}  # fmt: skip
+# vLLM gives the parts of these checkpoints' fused layers one scale, before any kernel sees them.
+ALTERED_BY_FUSING = {"modelopt-fp8", "modelopt-nvfp4"}
+PARTS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+SIZES = {"hidden_size": 256, "intermediate_size": 512}
+LAYERS = 8
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """By name. Those that Octavo writes differ with the seed."""
+    root = tmp_path_factory.mktemp("checkpoints")
+
+    def folder(name, seed=0):
+        if name in FOREIGN:
+            if not (root / name).exists():
+                program = Path(tiny_models.__file__).with_name("foreign_checkpoints.py")
+                subprocess.run([sys.executable, program, root, *FOREIGN], check=True)
+            return root / name
+        if not (parent := root / f"{name}-{seed}").exists():
+            torch.manual_seed(seed)
+            tiny_models.quantized("llama", parent, *OWN[name], **SIZES)
+        return parent / "out"
+
+    return folder
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """The plug-in's lines."""
+    lines = []
+    monkeypatch.setattr(_vllm.logger, "handle", lambda record: lines.append(record.getMessage()))
+    return lines
+
+
+def distance(got, want):
+    return float((got - want).norm() / want.norm())
+
+
+def reference(folder):
+    if (folder / "values").exists():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder / "values")
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder.parent / "plain")
+    return tiny_models.twin(tiny_models.load(folder), original)
+
+
+def multiply(layer, x):
+    return layer.quant_method.apply(layer, x, None)
+
+
+def addresses(model):
+    return {name: each.data_ptr() for name, each in model.named_parameters()}
+
+
+@pytest.mark.parametrize("name", [*OWN, *FOREIGN])
+@torch.no_grad()
+def test_it_serves_the_checkpoints_values(checkpoint, name):
+    served, want = serve(checkpoint(name)), reference(checkpoint(name))
+    assert len(served.taken()) == LAYERS
+    for path, layer in served.linear_layers().items():
+        parent, _, own = path.rpartition(".")
+        if own in PARTS and name in ALTERED_BY_FUSING:
+            continue
+        parts = [want.get_submodule(f"{parent}.{part}") for part in PARTS.get(own, [own])]
+        weight = multiply(layer, torch.eye(layer.input_size, dtype=torch.bfloat16)).T
+        # A scale and the result are each rounded to bf16, and some references are as well.
+        torch.testing.assert_close(
+            weight.float(), torch.cat([part.weight for part in parts]), rtol=3 * 2**-8, atol=0
+        )
+    if name != "modelopt-nvfp4":
+        limit = 0.1 if name in QUANTISED_INPUTS else 0.02
+        assert distance(served.logits(), want(TOKENS[None]).logits[0]) < limit
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8", "fp8-channel-weight-only", "int8-weight-only"])
+def test_it_quantises_inputs_only_if_the_checkpoint_does(checkpoint, name):
+    layer = serve(checkpoint(name)).model.get_submodule(DOWN)
+    own = tiny_models.load(checkpoint(name)).get_submodule(DOWN)
+    x = torch.randn(7, layer.input_size, dtype=torch.bfloat16)
+    exact = octavo.linear(x, own.quantized, input_format="none")
+    assert (distance(multiply(layer, x), exact) > 0.006) == (name in QUANTISED_INPUTS)
+
+
+def test_int8_with_a_scale_for_each_fused_part(checkpoint, tmp_path):
+    def per_tensor(config):
+        for group in config["quantization_config"]["config_groups"].values():
+            group["weights"]["strategy"] = "tensor"
+
+    def one_scale(tensors):
+        for key in [key for key in tensors if key.endswith("weight_scale")]:
+            tensors[key] = torch.tensor([2.0 if "gate_proj" in key else 0.5])
+
+    folder = shutil.copytree(checkpoint("int8"), tmp_path / "per-tensor")
+    tiny_models.edit_config(folder, per_tensor)
+    tiny_models.edit_tensors(folder, one_scale)
+    layer = serve(folder).model.get_submodule("model.layers.0.mlp.gate_up_proj")
+    weight = multiply(layer, torch.eye(layer.input_size, dtype=torch.bfloat16)).T
+    gate, up = layer.weight.float().chunk(2)
+    assert torch.equal(weight.float(), torch.cat([2 * gate, up / 2]))
+
+
+def test_int4_by_fp8_inputs(checkpoint, tmp_path, monkeypatch):
+    module = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors"
+    hopper = staticmethod(lambda *_, **__: True)
+    monkeypatch.setattr(f"{module}.CompressedTensorsConfig._check_scheme_supported", hopper)
+    inputs = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True}
+
+    def quantise_inputs(config):
+        config["quantization_config"]["config_groups"]["proj"]["input_activations"] = inputs
+
+    folder = shutil.copytree(checkpoint("ct-int4"), tmp_path / "w4a8")
+    tiny_models.edit_config(folder, quantise_inputs)
+    assert 0.02 < distance(serve(folder).logits(), serve(checkpoint("ct-int4")).logits()) < 0.1
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-channel", "int8", "int4", "nvfp4"])
+@torch.no_grad()
+def test_one_traced_graph_serves_every_number_of_rows(checkpoint, name):
+    layer, graphs = serve(checkpoint(name)).model.get_submodule(DOWN), []
+    torch.compiler.reset()
+    traced = torch.compile(
+        multiply, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for rows in range(16, 0, -1):
+        x = torch.randn(rows, layer.input_size, dtype=torch.bfloat16)
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        assert torch.equal(traced(layer, x), multiply(layer, x))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+@pytest.mark.parametrize("name", [*OWN, "awq", "gptq-symmetric-channel", "modelopt-nvfp4"])
+def test_an_update_lands_at_the_addresses_that_graphs_captured(checkpoint, name, mode, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    served = serve(checkpoint(name), load_format="dummy")
+    assert len(served.taken()) == LAYERS
+    assert hasattr(served.model, "_ckpt_param_names") == (mode == "direct")
+    before = addresses(served.model)
+    for seed in (0, 1):
+        served.update(checkpoint(name, seed))
+        assert addresses(served.model) == before
+        assert torch.equal(served.logits(), serve(checkpoint(name, seed)).logits())
+
+
+def test_an_update_in_another_kernels_layout_is_refused(checkpoint):
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    served, other = serve(checkpoint("fp8-channel")), serve(checkpoint("fp8-channel", 1))
+    before = served.logits()
+    with pytest.raises(ValueError, match="is_checkpoint_format: expected True"):
+        reload_weights(served.config, served.model, other.model.named_parameters(), None, False)
+    assert torch.equal(served.logits(), before)
+
+
+def test_a_real_draft_beside_a_dummy_model_keeps_its_scales(checkpoint):
+    from vllm.config import LoadConfig, set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    start_worker(config := config_of(checkpoint("nvfp4"), load_format="dummy"))
+    with set_current_vllm_config(config):
+        draft = Served(config, get_model(vllm_config=config, load_config=LoadConfig()))
+    assert torch.equal(draft.logits(), serve(checkpoint("nvfp4")).logits())
+
+
+def test_blocks_that_vllm_requantises_per_channel(checkpoint):
+    targets = {"targets": {"re:.*down_proj": "fp8_per_channel"}}
+    served = serve(checkpoint("modelopt-blocks"), quantization_config=targets)
+    assert len(served.taken()) == LAYERS
+    assert 0 < distance(served.logits(), serve(checkpoint("modelopt-blocks")).logits()) < 0.1
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("has_fp8_prefill", [False, True])
+def test_latent_attention_gives_it_16_bit_inputs(checkpoint, name, has_fp8_prefill):
+    from vllm.model_executor.layers.attention import mla_attention
+
+    layer = serve(checkpoint(name)).model.get_submodule(DOWN)
+    assert mla_attention._get_kv_b_proj_input_dtype(layer, has_fp8_prefill) == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-channel", "int8", "mxfp4", "nvfp4", "int4"])
+def test_no_weight_is_held_twice(checkpoint, name):
+    layer = serve(checkpoint(name)).model.get_submodule(DOWN)
+    storages = [each.untyped_storage() for each in layer.parameters()]
+    held = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+    own = tiny_models.load(checkpoint(name)).get_submodule(DOWN)
+    assert held <= 1.01 * sum(each.nbytes for each in own.buffers())
+
+
+def test_spawned_workers_each_take_their_shards(checkpoint, tmp_path):
+    names = ["fp8", "fp8-channel", "int8-weight-only", "int4", "nvfp4", "awq", "mxfp4"]
+    configs = [config_of(checkpoint(name), tensor_parallel_size=2) for name in names]
+    torch.multiprocessing.spawn(run_rank, (configs, tmp_path), nprocs=2)
+    for rank in range(2):
+        for name, (taken, logits) in zip(names, torch.load(tmp_path / f"{rank}.pt"), strict=True):
+            want = reference(checkpoint(name))(TOKENS[None]).logits[0].detach()
+            assert len(taken) == LAYERS, name
+            assert distance(logits, want) < (0.1 if name in QUANTISED_INPUTS else 0.02), name
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-channel", "int4", "nvfp4"])
+def test_batch_invariance_reaches_the_kernels(checkpoint, name, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    layer, calls = serve(checkpoint(name)).model.get_submodule(DOWN), []
+    monkeypatch.setattr("octavo._vllm.kernel.linear", lambda *_, **options: calls.append(options))
+    multiply(layer, torch.ones(1, layer.input_size, dtype=torch.bfloat16))
+    assert [each["batch_invariant"] for each in calls] == [True]
+
+
+def test_the_log_names_the_layers_once(checkpoint, log):
+    serve(checkpoint("int4"))
+    (line,) = log
+    assert line.startswith("Octavo runs 8 quantised layers (model.layers.*.self_attn.qkv_proj, ")
+    assert "vLLM runs" not in line
+
+
+def built(config):
+    """Its stock kernels can be chosen here, though they cannot run."""
+    start_worker(config)
+    return importlib.import_module("vllm.model_executor.model_loader.utils").initialize_model(
+        config
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "variable", "reason"),
+    [
+        ({"linear_backend": "torch"}, None, "the linear back end for fp8_w8a8 is set to torch"),
+        ({"load_format": "sharded_state"}, None, "the load format sharded_state may hold"),
+        ({"cpu_offload_gb": 1}, None, "cannot be offloaded"),
+        ({}, ("VLLM_STRICT_QUANT_SCHEME", "1"), "VLLM_STRICT_QUANT_SCHEME is set"),
+        ({}, ("VLLM_DISABLED_KERNELS", "OctavoFp8"), "VLLM_DISABLED_KERNELS names OctavoFp8"),
+    ],
+)
+def test_what_it_declines_goes_to_vllm(checkpoint, log, monkeypatch, options, variable, reason):
+    if variable:
+        monkeypatch.setenv(*variable)
+    built(config_of(checkpoint("fp8-channel"), **options))
+    (line,) = log
+    assert line.startswith("Octavo runs 0 quantised layers. vLLM runs 8 quantised layers (")
+    assert reason in line
+
+
+def test_it_declines_a_model_that_has_kernels_of_its_own(checkpoint, log, monkeypatch):
+    llama = "vllm.model_executor.models.llama.LlamaForCausalLM"
+    config = config_of(checkpoint("fp8-channel"))
+    monkeypatch.setattr(f"{llama}.__module__", "vllm.models.llama")
+    built(config)
+    assert "vLLM runs 8 quantised layers" in log[0]
+    assert "LlamaForCausalLM has kernels of its own" in log[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "zeros", "group", "cols", "reason"),
+    [
+        ("uint3b4", False, 128, 512, "no uint3b4 weights"),
+        ("uint8", True, 128, 512, "no uint8 weights"),
+        ("int4", False, 128, 512, "no int4 weights"),
+        ("uint4b8", False, 8, 512, "groups of 8"),
+        ("uint4b8", False, 128, 192, "192 columns cuts a group of 128"),
+    ],
+)
+def test_it_declines_integers_that_it_would_misread(kind, zeros, group, cols, reason):
+    from vllm.model_executor.kernels.linear import MPLinearLayerConfig
+    from vllm.scalar_type import scalar_types
+
+    from octavo._vllm.kernels import OctavoPackedIntegers
+
+    shapes = (2 * cols, 64), (cols, 64)
+    config = MPLinearLayerConfig(*shapes, getattr(scalar_types, kind), torch.half, group, zeros)
+    can, why_not = OctavoPackedIntegers.can_implement(config)
+    assert not can
+    assert reason in why_not
+
+
+def test_experts_stay_with_vllm(tmp_path, log, monkeypatch):
+    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend as backends
+    from vllm.model_executor.layers.fused_moe.oracle.fp8 import backend_to_kernel_cls
+
+    on_a_gpu = backends.TRITON, backend_to_kernel_cls(backends.TRITON)[0]
+    chooser = "vllm.model_executor.layers.quantization.fp8.select_fp8_moe_backend"
+    monkeypatch.setattr(chooser, lambda *_, **__: on_a_gpu)
+    _, folder = tiny_models.quantized("qwen3_moe", tmp_path)
+    built(config_of(folder))
+    assert "Octavo runs 4 quantised layers" in log[0]
+    assert "vLLM runs 2 quantised layers (model.layers.*.mlp.experts" in log[0]
+
+
+@pytest.mark.parametrize("setting", [None, False])
+def test_an_engine_that_does_not_ask_is_left_alone(checkpoint, log, setting):
+    serve(checkpoint("fp8-channel"))  # The hooks are now in this process.
+    log.clear()
+    config = config_of(checkpoint("fp8-channel"), setting)
+    key = config.compile_factors()
+    layer = built(config).get_submodule(DOWN)
+    assert type(layer.scheme.fp8_linear).__module__.startswith("vllm.")
+    assert (log, config.compile_factors()) == ([], key)
+
+
+def test_the_compile_cache_tells_apart_engines_whose_graphs_differ(checkpoint, monkeypatch):
+    engines = [(None, "1", "auto"), (True, "1", "auto"), (True, "2", "auto")]
+    keys = set()
+    for setting, version, loader in [*engines, (True, "1", "sharded_state")]:
+        monkeypatch.setattr(octavo, "__version__", version)
+        start_worker(config := config_of(checkpoint("fp8"), setting, load_format=loader))
+        keys.add(str(config.compile_factors()))
+    assert len(keys) == 4
+
+
+def test_loading_it_twice_hooks_once(checkpoint, log):
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    config = config_of(checkpoint("int4"))
+    hooked = WorkerBase.__init__
+    _vllm.register()
+    assert WorkerBase.__init__ is hooked
+    start_worker(config)
+    Served.by(pickle.loads(pickle.dumps(config)))
+    assert len(log) == 1
+
+
+def test_a_setting_that_is_not_a_truth_value_is_refused(checkpoint):
+    with pytest.raises(ValueError, match=r"\"octavo\"\]: expected true or false, got 'false'"):
+        serve(checkpoint("int4"), setting="false")
+
+
+def test_a_vllm_that_lacks_a_hook_is_refused(checkpoint, monkeypatch):
+    monkeypatch.delitem(sys.modules, "octavo._vllm.hooks", raising=False)
+    monkeypatch.delattr("vllm.model_executor.kernels.linear.init_nvfp4_linear_kernel")
+    with pytest.raises(RuntimeError, match=r"cannot be turned on .* 'init_nvfp4_linear_kernel'"):
+        serve(checkpoint("int4"))
+    start_worker(config_of(checkpoint("int4"), setting=None))
+
+
+def test_importing_octavo_does_not_import_vllm():
+    program = "import sys, octavo, octavo._vllm; sys.exit('vllm' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

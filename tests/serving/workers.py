@@ -1,0 +1,119 @@
+"""Starts vLLM's workers on the CPU, where its own models, layers and loaders then run.
+
+vLLM's wheel has no CPU kernels, so PyTorch stands in for attention, for unquantised layers, and
+for the rounding that gives a fused FP8 layer one scale.
+"""
+
+import os
+import tempfile
+from dataclasses import dataclass
+
+os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "VLLM_NO_USAGE_STATS": "1"}
+
+import torch
+import torch.nn.functional as F
+from vllm import ModelRegistry, _custom_ops
+from vllm.config import LoadConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import (
+    destroy_distributed_environment,
+    destroy_model_parallel,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization import auto_gptq
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+TOKENS = torch.arange(5, 29)
+
+
+def attend(layer, *operands):
+    q, k, v = (x.unflatten(1, (-1, layer.head_size)).transpose(0, 1) for x in operands)
+    result = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return result.transpose(0, 1).flatten(1)
+
+
+Attention.forward = attend
+_custom_ops.scaled_fp8_quant = lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale)
+utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(layer, "cpu_linear", F.linear)
+auto_gptq.verify_marlin_supported = lambda **_: None  # It admits 8 bits only on a GPU.
+# Given only its name, vLLM would inspect each class in a process of its own.
+for architecture in (LlamaForCausalLM, Qwen3MoeForCausalLM):
+    ModelRegistry.register_model(architecture.__name__, architecture)
+
+
+def config_of(folder, setting=True, **options):
+    defaults = {"dtype": "bfloat16", "max_model_len": 64, "enforce_eager": True}
+    return EngineArgs(
+        model=str(folder),
+        skip_tokenizer_init=True,
+        worker_cls="vllm.v1.worker.worker_base.WorkerBase",
+        compilation_config={"custom_ops": ["none"]},
+        additional_config={} if setting is None else {"octavo": setting},
+        **defaults | options,
+    ).create_engine_config()
+
+
+def start_worker(config, rank=0, store=None):
+    """As an executor does, which loads the plug-ins through their entry points."""
+    world = config.parallel_config.world_size
+    address = f"file://{store or tempfile.mkdtemp()}/store"
+    options = {"vllm_config": config, "local_rank": rank, "rank": rank}
+    WorkerWrapperBase(rank).init_worker([options | {"distributed_init_method": address}] * world)
+    with set_current_vllm_config(config):
+        init_distributed_environment(world, rank, address, rank, backend="gloo")
+        destroy_model_parallel()  # The groups depend on the model.
+        initialize_model_parallel(world, 1, backend="gloo")
+
+
+@dataclass
+class Served:
+    config: VllmConfig
+    model: torch.nn.Module
+
+    @staticmethod
+    def by(config, rank=0, store=None):
+        start_worker(config, rank, store)
+        with set_current_vllm_config(config):
+            return Served(config, get_model(vllm_config=config))
+
+    @torch.no_grad()
+    def logits(self, tokens=TOKENS):
+        with set_current_vllm_config(self.config), set_forward_context(None, self.config):
+            hidden = self.model(tokens, torch.arange(len(tokens)))
+            return self.model.compute_logits(hidden).float()
+
+    def update(self, folder):
+        with set_current_vllm_config(self.config):
+            reload_weights(
+                self.config, self.model, None, str(folder), True, load_config=LoadConfig()
+            )
+
+    def linear_layers(self):
+        layers = self.model.named_modules()
+        return {name: layer for name, layer in layers if isinstance(layer, LinearBase)}
+
+    def taken(self):
+        return [name for name, x in self.linear_layers().items() if hasattr(x, "octavo_scales")]
+
+
+def serve(folder, **options):
+    return Served.by(config_of(folder, **options))
+
+
+def run_rank(rank, configs, store):
+    """The body of a spawned worker."""
+    models = (Served.by(config, rank, store) for config in configs)
+    torch.save([(each.taken(), each.logits()) for each in models], f"{store}/{rank}.pt")
+    # Gloo's threads can abort a process that exits while they still run.
+    torch.distributed.barrier()
+    destroy_model_parallel()
+    destroy_distributed_environment()
