@@ -15,7 +15,7 @@ pytest.importorskip("vllm", reason="`make test-serving` installs vLLM")
 
 import octavo
 import tiny_models
-from octavo import _vllm
+from octavo._engines.vllm import VLLM, register
 from workers import TOKENS, Served, config_of, run_rank, serve, start_worker
 
 # The flags of `octavo quantize`.
@@ -71,7 +71,7 @@ def checkpoint(tmp_path_factory):
 def log(monkeypatch):
     """The plug-in's lines."""
     lines = []
-    monkeypatch.setattr(_vllm.logger, "handle", lambda record: lines.append(record.getMessage()))
+    monkeypatch.setattr(VLLM.logger, "handle", lambda record: lines.append(record.getMessage()))
     return lines
 
 
@@ -244,7 +244,9 @@ def test_spawned_workers_each_take_their_shards(checkpoint, tmp_path):
 def test_batch_invariance_reaches_the_kernels(checkpoint, name, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     layer, calls = serve(checkpoint(name)).model.get_submodule(DOWN), []
-    monkeypatch.setattr("octavo._vllm.kernel.linear", lambda *_, **options: calls.append(options))
+    monkeypatch.setattr(
+        "octavo._engines.vllm.kernel.linear", lambda *_, **options: calls.append(options)
+    )
     multiply(layer, torch.ones(1, layer.input_size, dtype=torch.bfloat16))
     assert [each["batch_invariant"] for each in calls] == [True]
 
@@ -306,7 +308,7 @@ def test_it_declines_integers_that_it_would_misread(kind, zeros, group, cols, re
     from vllm.model_executor.kernels.linear import MPLinearLayerConfig
     from vllm.scalar_type import scalar_types
 
-    from octavo._vllm.kernels import OctavoPackedIntegers
+    from octavo._engines.vllm.kernels import OctavoPackedIntegers
 
     shapes = (2 * cols, 64), (cols, 64)
     config = MPLinearLayerConfig(*shapes, getattr(scalar_types, kind), torch.half, group, zeros)
@@ -354,7 +356,7 @@ def test_loading_it_twice_hooks_once(checkpoint, log):
 
     config = config_of(checkpoint("int4"))
     hooked = WorkerBase.__init__
-    _vllm.register()
+    register()
     assert WorkerBase.__init__ is hooked
     start_worker(config)
     Served.by(pickle.loads(pickle.dumps(config)))
@@ -367,7 +369,8 @@ def test_a_setting_that_is_not_a_truth_value_is_refused(checkpoint):
 
 
 def test_a_vllm_that_lacks_a_hook_is_refused(checkpoint, monkeypatch):
-    monkeypatch.delitem(sys.modules, "octavo._vllm.hooks", raising=False)
+    monkeypatch.delitem(sys.modules, "octavo._engines.vllm.hooks", raising=False)
+    monkeypatch.setattr(VLLM, "_hooks", None)
     monkeypatch.delattr("vllm.model_executor.kernels.linear.init_nvfp4_linear_kernel")
     with pytest.raises(RuntimeError, match=r"cannot be turned on .* 'init_nvfp4_linear_kernel'"):
         serve(checkpoint("int4"))
@@ -375,5 +378,5 @@ def test_a_vllm_that_lacks_a_hook_is_refused(checkpoint, monkeypatch):
 
 
 def test_importing_octavo_does_not_import_vllm():
-    program = "import sys, octavo, octavo._vllm; sys.exit('vllm' in sys.modules)"
+    program = "import sys, octavo, octavo._engines.vllm; sys.exit('vllm' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

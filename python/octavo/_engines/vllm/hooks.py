@@ -1,11 +1,5 @@
-"""Puts Octavo's kernels first in vLLM's choice, while it builds a model that Octavo may run.
+"""Puts Octavo's kernels first in vLLM's choice, while it builds a model that Octavo may run."""
 
-Every hooked function is imported by name here, so one that is missing stops all of them.
-"""
-
-import functools
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,26 +13,30 @@ from vllm.model_executor.kernels.linear import (
 from vllm.model_executor.kernels.linear.base import LinearKernelOracle
 from vllm.model_executor.kernels.linear.nvfp4 import NvFp4LinearLayerConfig
 from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
+from vllm.platforms import current_platform
 
 import octavo
 from octavo import _native
-from octavo._vllm import is_on, logger
-from octavo._vllm.kernel import Kernel, held_layers
-from octavo._vllm.kernels import BY_SCHEME, OctavoNvFp4
-from octavo._vllm.report import report
-from octavo._vllm.scope import building, declined, may_take_layers, why_not_engine, why_not_model
+from octavo._engines.report import report
+from octavo._engines.scope import building, declined, may_take_layers, why_not_platform
+from octavo._engines.vllm import VLLM
+from octavo._engines.vllm.kernel import Kernel, held_layers, is_taken
+from octavo._engines.vllm.kernels import BY_SCHEME, OctavoNvFp4
+from octavo._engines.vllm.scope import why_not_engine, why_not_model
 
 
-@functools.cache
 def install() -> None:
-    _replace(initialize_model, _build_model)
-    _replace(_resolve_backend_kernels, _candidates)
-    _replace(init_nvfp4_linear_kernel, _nvfp4_kernel)
-    _replace(fp8_scaled_mm_is_batch_invariant, _is_batch_invariant)
-    _replace(_get_kv_b_proj_input_dtype, _latent_dtype)
-    _replace(reload_weights_from_iterator, _update)
+    VLLM.replace(initialize_model, _build_model)
+    VLLM.replace(_resolve_backend_kernels, _candidates)
+    VLLM.replace(init_nvfp4_linear_kernel, _nvfp4_kernel)
+    VLLM.replace(fp8_scaled_mm_is_batch_invariant, _is_batch_invariant)
+    VLLM.replace(_get_kv_b_proj_input_dtype, _latent_dtype)
+    VLLM.replace(reload_weights_from_iterator, _update)
 
 
 def cache_key(config: Any) -> str:
@@ -46,26 +44,21 @@ def cache_key(config: Any) -> str:
     return f"{octavo.__version__} cuda={_native.ops.has_cuda()} declined={why_not_engine(config)}"
 
 
-def _replace(stock: Callable[..., Any], ours: Callable[..., Any]) -> None:
-    """Also in each module of vLLM's that has already imported it."""
-    for name, module in list(sys.modules.items()):
-        if (
-            name.startswith("vllm.")
-            and getattr(module, "__dict__", {}).get(stock.__name__) is stock
-        ):
-            setattr(module, stock.__name__, ours)
-
-
 def _build_model(vllm_config: Any, **options: Any) -> Any:
-    if not is_on(vllm_config):
+    if not VLLM.is_on(vllm_config.additional_config):
         return initialize_model(vllm_config, **options)
     model_config = options.get("model_config") or vllm_config.model_config
     model_class = options.get("model_class") or get_model_architecture(model_config)[0]
-    why_not = why_not_engine(vllm_config) or why_not_model(model_class, model_config.dtype)
+    why_not = (
+        why_not_engine(vllm_config)
+        or why_not_model(model_class)
+        or why_not_platform(current_platform, model_config.dtype)
+    )
     with building(why_not) as build:
         model = initialize_model(vllm_config, **options)
     if build.is_outermost:
-        logger.info("%s", report(model, build.reasons))
+        linear = LinearBase, ParallelLMHead
+        VLLM.logger.info(report(VLLM.name, model, linear, RoutedExperts, is_taken, build.reasons))
     return model
 
 

@@ -14,11 +14,11 @@ from vllm import envs
 from vllm.model_executor.kernels.linear.base import LinearKernel
 from vllm.model_executor.utils import replace_parameter, retire_parameter
 
+from octavo._engines.scope import declined
 from octavo._four_bit.records import Repacked, repack
 from octavo._four_bit.stored import Stored
 from octavo._matmul import linear
 from octavo._operands import InputFormat
-from octavo._vllm.scope import declined
 from octavo._weight import CODE_TYPES, FourBitWeight, Weight
 
 _ALIGNMENT = 16
@@ -110,3 +110,18 @@ class Kernel(LinearKernel):  # type: ignore[misc]
 def held_layers(module: torch.nn.Module) -> list[Any]:
     """Those whose loaded weights Octavo holds."""
     return [each for each in module.modules() if hasattr(each, "octavo_scales")]
+
+
+def is_taken(layer: Any) -> bool:
+    """It is known before the weights are loaded."""
+    return _leads_to_octavo(layer.quant_method) or _leads_to_octavo(getattr(layer, "scheme", None))
+
+
+def _leads_to_octavo(owner: object) -> bool:
+    """A method may hold a kernel or its class under any name, or within a scheme or a wrapper."""
+    if isinstance(owner, Kernel) or (isinstance(owner, type) and issubclass(owner, Kernel)):
+        return True
+    is_holder = any(hasattr(owner, name) for name in ("apply", "apply_weights"))
+    if not is_holder or isinstance(owner, (type, torch.nn.Module)):
+        return False
+    return any(map(_leads_to_octavo, getattr(owner, "__dict__", {}).values()))

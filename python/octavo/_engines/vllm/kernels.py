@@ -9,14 +9,14 @@ from vllm.model_executor.layers.quantization.utils.w8a8_utils import convert_to_
 from vllm.scalar_type import scalar_types
 
 from octavo._arguments import Block
+from octavo._engines.scope import why_not_groups
+from octavo._engines.vllm.kernel import Kernel
+from octavo._engines.vllm.scope import load_formats
 from octavo._formats.scheme import PER_CHANNEL, PER_TENSOR
 from octavo._formats.words import BYTE_ZERO, as_bytes, unpacked
 from octavo._four_bit.checks import LAST_SCALE, checked
-from octavo._four_bit.order import LEAST_GROUP
 from octavo._four_bit.stored import FORMATS
 from octavo._operands import InputFormat
-from octavo._vllm.kernel import Kernel
-from octavo._vllm.scope import load_formats
 from octavo._weight import Weight
 
 
@@ -93,12 +93,7 @@ class OctavoPackedIntegers(Kernel):
         if config.weight_type not in kinds:
             return f"Octavo takes no {config.weight_type} weights from vLLM"
         size, (cols, _) = config.group_size, config.partition_weight_shape
-        if 0 < size < config.full_weight_shape[0]:
-            if size % LEAST_GROUP:
-                return f"groups of {size} are not a multiple of {LEAST_GROUP}"
-            if cols % size:
-                return f"a shard of {cols} columns cuts a group of {size}"
-        return None
+        return why_not_groups(size, cols) if 0 < size < config.full_weight_shape[0] else None
 
     def process_weights_after_loading(self, layer: Any) -> None:
         (k, n), bits = self.config.partition_weight_shape, self.config.weight_type.size_bits

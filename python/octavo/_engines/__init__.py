@@ -1,0 +1,1 @@
+"""The plug-ins for serving engines. Only these import an engine."""
