@@ -1,3 +1,5 @@
+import shutil
+
 import hypothesis
 import pytest
 import torch
@@ -73,3 +75,24 @@ def gpu_backend(request, monkeypatch):
 def backend_device(request, monkeypatch):
     """The device for each back end and instruction set in turn, with that one forced."""
     return "cuda" if _force(request.param, monkeypatch).startswith("sm") else "cpu"
+
+
+@pytest.fixture(scope="session")
+def _llamas(tmp_path_factory):
+    from tiny_models import quantized  # It needs transformers, which most tests do not.
+
+    return {
+        form: quantized("llama", tmp_path_factory.mktemp(form), "--format", form)[1]
+        for form in ("fp8", "w4a8")
+    }
+
+
+@pytest.fixture
+def fp8(_llamas, tmp_path):
+    """A tiny Llama's checkpoint, which the test may alter."""
+    return shutil.copytree(_llamas["fp8"], tmp_path / "fp8")
+
+
+@pytest.fixture
+def w4a8(_llamas, tmp_path):
+    return shutil.copytree(_llamas["w4a8"], tmp_path / "w4a8")
