@@ -17,7 +17,7 @@ sources = $(shell find bindings examples include src tests tools -name '$(1)')
 CXX_FILES := $(foreach kind,cpp hpp cu cuh,$(call sources,*.$(kind)))
 
 .PHONY: demo setup test test-cpp test-python lint format clean
-.PHONY: test-more types tidy sanitize test-slow test-serving every-gpu sanitize-gpu
+.PHONY: test-more types tidy sanitize test-slow test-serving test-vllm test-sglang every-gpu sanitize-gpu
 .NOTPARALLEL:
 
 demo: setup
@@ -66,10 +66,12 @@ tidy: setup
 test-slow: setup
 	$(BIN)/pytest -q -m 'large or hub'
 
-# vLLM has a folder of its own, as other packages change their behaviour when they find it.
-test-serving: setup
-	$(BIN)/uv pip install --quiet --no-deps --target build/vllm --group vllm
-	PYTHONPATH=$(CURDIR)/build/vllm $(BIN)/pytest -q tests/serving
+test-serving: test-vllm test-sglang
+
+# Each engine has a folder of its own, as other packages change their behaviour when they find it.
+test-vllm test-sglang: test-%: setup
+	$(BIN)/uv pip install --quiet --no-deps --target build/$* --group $*
+	PYTHONPATH=$(CURDIR)/build/$*:$(CURDIR)/tests/python $(BIN)/pytest -q tests/serving/test_$**.py
 
 # A kernel may spill registers on one GPU alone, and the library's size counts all of them.
 every-gpu: setup

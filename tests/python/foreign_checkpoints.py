@@ -46,11 +46,11 @@ def gptq(key, weight, bits=4, group=64, symmetric=False, version=1):
     return tensors, layer.float()(torch.eye(weight.shape[1])).T
 
 
-def act_order(key, weight):
-    """The same groups, with their columns scattered. Gate and up have one input, and one order."""
-    seed = sum(map(ord, re.sub("gate_proj|up_proj", "", key)))
+def act_order(key, weight, symmetric=False):
+    """The same groups, with their columns scattered. Layers with one input have one order."""
+    seed = sum(map(ord, re.sub("(gate|up|q|k|v)_proj", "", key)))
     order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(seed))
-    tensors, values = gptq(key, weight, group=32)
+    tensors, values = gptq(key, weight, group=32, symmetric=symmetric)
     shifts = torch.arange(0, 32, 4, dtype=torch.int32)[:, None]
     codes = (tensors[f"{key[:-6]}qweight"][:, None] >> shifts & 15).flatten(0, 1)[order]
     tensors[f"{key[:-6]}qweight"] = (codes.unflatten(0, (-1, 8)) << shifts).sum(1).int()
@@ -202,6 +202,10 @@ RECIPES = {
     "gptq-symmetric-channel": (
         GPTQ | {"sym": True, "group_size": -1},
         {"proj": partial(gptq, group=-1, symmetric=True)},
+    ),
+    "gptq-symmetric-act-order": (
+        GPTQ | {"sym": True, "group_size": 32, "desc_act": True},
+        {"proj": partial(act_order, symmetric=True)},
     ),
     "awq": (
         {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True},

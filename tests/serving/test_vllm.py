@@ -5,36 +5,33 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 pytest.importorskip("vllm", reason="`make test-serving` installs vLLM")
 
 import octavo
 import tiny_models
 from octavo._engines.vllm import VLLM, register
-from workers import TOKENS, Served, config_of, run_rank, serve, start_worker
+from served import (
+    DOWN,
+    LAYERS,
+    OWN,
+    PARTS,
+    RECIPES,
+    TOKENS,
+    addresses,
+    assert_holds,
+    assert_traces_once,
+    bytes_of,
+    distance,
+    multiply,
+    reference,
+)
+from vllm_workers import Served, config_of, run_rank, serve, start_worker
 
-# The flags of `octavo quantize`.
-OWN = {
-    "fp8": ["--format", "fp8"],
-    "fp8-64": ["--format", "fp8", "--block", "64"],
-    "fp8-weight-only": ["--format", "fp8", "--input-format", "none"],
-    "fp8-channel": ["--format", "fp8-channel"],
-    "fp8-channel-weight-only": ["--format", "fp8-channel", "--input-format", "none"],
-    "int8": ["--format", "int8"],
-    "int8-weight-only": ["--format", "int8", "--input-format", "none"],
-    "int4": ["--format", "int4"],
-    "mxfp4": ["--format", "mxfp4"],
-    "nvfp4": ["--format", "nvfp4"],
-}
-FOREIGN = [
-    "awq", "ct-int4", "ct-mxfp4-and-mxfp8", "gptq-8-bit-and-dynamic", "gptq-symmetric-channel",
-    "modelopt-blocks", "modelopt-fp8", "modelopt-nvfp4",
-]  # fmt: skip
+FOREIGN = [name for name in RECIPES if "act-order" not in name]
 # vLLM asks for FP8 inputs with the last two, whatever their configs say.
 QUANTISED_INPUTS = {
     "fp8", "fp8-64", "fp8-channel", "int8", "modelopt-fp8",
@@ -42,56 +39,6 @@ QUANTISED_INPUTS = {
 }  # fmt: skip
 # vLLM gives the parts of these checkpoints' fused layers one scale, before any kernel sees them.
 ALTERED_BY_FUSING = {"modelopt-fp8", "modelopt-nvfp4"}
-PARTS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
-SIZES = {"hidden_size": 256, "intermediate_size": 512}
-LAYERS = 8
-DOWN = "model.layers.1.mlp.down_proj"
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    """By name. Those that Octavo writes differ with the seed."""
-    root = tmp_path_factory.mktemp("checkpoints")
-
-    def folder(name, seed=0):
-        if name in FOREIGN:
-            if not (root / name).exists():
-                program = Path(tiny_models.__file__).with_name("foreign_checkpoints.py")
-                subprocess.run([sys.executable, program, root, *FOREIGN], check=True)
-            return root / name
-        if not (parent := root / f"{name}-{seed}").exists():
-            torch.manual_seed(seed)
-            tiny_models.quantized("llama", parent, *OWN[name], **SIZES)
-        return parent / "out"
-
-    return folder
-
-
-@pytest.fixture
-def log(monkeypatch):
-    """The plug-in's lines."""
-    lines = []
-    monkeypatch.setattr(VLLM.logger, "handle", lambda record: lines.append(record.getMessage()))
-    return lines
-
-
-def distance(got, want):
-    return float((got - want).norm() / want.norm())
-
-
-def reference(folder):
-    if (folder / "values").exists():
-        return transformers.AutoModelForCausalLM.from_pretrained(folder / "values")
-    original = transformers.AutoModelForCausalLM.from_pretrained(folder.parent / "plain")
-    return tiny_models.twin(tiny_models.load(folder), original)
-
-
-def multiply(layer, x):
-    return layer.quant_method.apply(layer, x, None)
-
-
-def addresses(model):
-    return {name: each.data_ptr() for name, each in model.named_parameters()}
 
 
 @pytest.mark.parametrize("name", [*OWN, *FOREIGN])
@@ -100,15 +47,8 @@ def test_it_serves_the_checkpoints_values(checkpoint, name):
     served, want = serve(checkpoint(name)), reference(checkpoint(name))
     assert len(served.taken()) == LAYERS
     for path, layer in served.linear_layers().items():
-        parent, _, own = path.rpartition(".")
-        if own in PARTS and name in ALTERED_BY_FUSING:
-            continue
-        parts = [want.get_submodule(f"{parent}.{part}") for part in PARTS.get(own, [own])]
-        weight = multiply(layer, torch.eye(layer.input_size, dtype=torch.bfloat16)).T
-        # A scale and the result are each rounded to bf16, and some references are as well.
-        torch.testing.assert_close(
-            weight.float(), torch.cat([part.weight for part in parts]), rtol=3 * 2**-8, atol=0
-        )
+        if not (path.endswith(tuple(PARTS)) and name in ALTERED_BY_FUSING):
+            assert_holds(layer, path, want)
     if name != "modelopt-nvfp4":
         limit = 0.1 if name in QUANTISED_INPUTS else 0.02
         assert distance(served.logits(), want(TOKENS[None]).logits[0]) < limit
@@ -158,16 +98,7 @@ def test_int4_by_fp8_inputs(checkpoint, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["fp8", "fp8-channel", "int8", "int4", "nvfp4"])
 @torch.no_grad()
 def test_one_traced_graph_serves_every_number_of_rows(checkpoint, name):
-    layer, graphs = serve(checkpoint(name)).model.get_submodule(DOWN), []
-    torch.compiler.reset()
-    traced = torch.compile(
-        multiply, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
-    )
-    for rows in range(16, 0, -1):
-        x = torch.randn(rows, layer.input_size, dtype=torch.bfloat16)
-        torch._dynamo.decorators.mark_unbacked(x, 0)
-        assert torch.equal(traced(layer, x), multiply(layer, x))
-    assert len(graphs) == 1
+    assert_traces_once(serve(checkpoint(name)).model.get_submodule(DOWN))
 
 
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])
@@ -223,10 +154,8 @@ def test_latent_attention_gives_it_16_bit_inputs(checkpoint, name, has_fp8_prefi
 @pytest.mark.parametrize("name", ["fp8", "fp8-channel", "int8", "mxfp4", "nvfp4", "int4"])
 def test_no_weight_is_held_twice(checkpoint, name):
     layer = serve(checkpoint(name)).model.get_submodule(DOWN)
-    storages = [each.untyped_storage() for each in layer.parameters()]
-    held = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
     own = tiny_models.load(checkpoint(name)).get_submodule(DOWN)
-    assert held <= 1.01 * sum(each.nbytes for each in own.buffers())
+    assert bytes_of(layer.parameters()) <= 1.01 * sum(each.nbytes for each in own.buffers())
 
 
 def test_spawned_workers_each_take_their_shards(checkpoint, tmp_path):

@@ -35,7 +35,7 @@ class Engine:
         if self._hooks is None:
             try:
                 hooks = importlib.import_module(f"{__package__}.{self.package}.hooks")
-            except ImportError as error:
+            except (ImportError, AttributeError) as error:
                 raise RuntimeError(self.misfit(error)) from error
             hooks.install()
             self._hooks = hooks

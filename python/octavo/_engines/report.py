@@ -19,11 +19,12 @@ def report(
     linear: list[str] = []
     experts: list[str] = []
     for name, layer in model.named_modules():
+        method = type(getattr(layer, "quant_method", None)).__name__
         if not isinstance(layer, (*linear_types, experts_type)):
             continue
         if is_taken(layer):
             taken.append(name)
-        elif not type(layer.quant_method).__name__.startswith("Unquantized"):
+        elif not method.startswith("Unquantized"):
             (experts if isinstance(layer, experts_type) else linear).append(name)
     lines = [f"Octavo runs {_listed(taken)}."]
     if linear:

@@ -9,7 +9,7 @@ from octavo._arguments import FLOATS
 from octavo._formats.files import TensorFiles
 from octavo._formats.settings import Settings
 from octavo._formats.source import Source, fitting_block, four_bit, sibling
-from octavo._formats.words import as_bytes
+from octavo._formats.words import as_bytes, packed_nibbles
 from octavo._four_bit.stored import Stored, join_nibbles, split_nibbles
 
 METHODS = ("awq",)
@@ -40,14 +40,19 @@ def _source(files: TensorFiles, key: str, group_sizes: Sequence[int | None]) -> 
         codes, scales, zeros = (files.read(name, device) for name in keys.values())
         return four_bit(
             files, keys, "int4", size, (n, k),
-            codes=join_nibbles(_by_channel(codes)), scales=scales.T, zeros=_by_channel(zeros),
+            codes=join_nibbles(by_channel(codes)), scales=scales.T, zeros=by_channel(zeros),
         )  # fmt: skip
 
     return Source(sibling(key, "weight"), tuple(keys.values()), (n, k), read, "none", True)
 
 
-def _by_channel(words: Tensor) -> Tensor:
+def by_channel(words: Tensor) -> Tensor:
     """A row for each channel. A word has its four even channels, and then its four odd ones."""
     n = 8 * words.shape[1]
     nibbles = split_nibbles(as_bytes(words, n, 4), n).view(len(words), -1, 2, 4)
     return nibbles.permute(1, 3, 2, 0).reshape(n, -1)
+
+
+def words_of(codes: Tensor) -> Tensor:
+    """The inverse of `by_channel`."""
+    return packed_nibbles(codes.unflatten(0, (-1, 4, 2)).permute(3, 0, 2, 1).flatten(1))

@@ -32,7 +32,7 @@ from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-TOKENS = torch.arange(5, 29)
+from served import TOKENS
 
 
 def attend(layer, *operands):

@@ -1,0 +1,74 @@
+"""Gives each linear layer to Octavo as it is made, while SGLang builds a model that Octavo may run.
+
+That is after SGLang's own method has made the layer's parameters, so its loaders fill and shard
+them. It is before the model chooses fused kernels by the method's class, so it chooses none.
+"""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from sglang.srt.configs.load_config import LoadFormat
+from sglang.srt.layers.linear import (
+    ColumnParallelLinear,
+    LinearBase,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
+from sglang.srt.model_loader.loader import _initialize_model
+from sglang.srt.model_loader.utils import get_model_architecture
+from sglang.srt.platforms import current_platform
+
+from octavo._engines.report import report
+from octavo._engines.scope import building, declined, may_take_layers, why_not_platform
+from octavo._engines.sglang import SGLANG, updates
+from octavo._engines.sglang.method import OctavoLinearMethod, is_taken
+from octavo._engines.sglang.schemes import DeclinedError, layout_of
+from octavo._engines.sglang.scope import why_not_engine, why_not_model
+
+_MAKERS = (
+    (ColumnParallelLinear, ColumnParallelLinear._initialize_partition),
+    (ReplicatedLinear, ReplicatedLinear.__init__),
+    (RowParallelLinear, RowParallelLinear.__init__),
+)
+_is_dummy = ContextVar("octavo_is_dummy", default=False)
+
+
+def install() -> None:
+    SGLANG.replace(_initialize_model, _build_model)
+    for layer_class, make in _MAKERS:
+        setattr(layer_class, make.__name__, _offering(make))
+    updates.install()
+
+
+def _build_model(model_config: Any, load_config: Any, *rest: Any, **options: Any) -> Any:
+    if not getattr(load_config, "uses_octavo", False):
+        return _initialize_model(model_config, load_config, *rest, **options)
+    why_not = (
+        why_not_engine(load_config)
+        or why_not_model(get_model_architecture(model_config)[0])
+        or why_not_platform(current_platform, model_config.dtype)
+    )
+    _is_dummy.set(load_config.load_format == LoadFormat.DUMMY)
+    with building(why_not) as build:
+        model = _initialize_model(model_config, load_config, *rest, **options)
+    linear = LinearBase, ParallelLMHead
+    SGLANG.logger.info(report(SGLANG.name, model, linear, FusedMoE, is_taken, build.reasons))
+    return model
+
+
+def _offering(make: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(make)
+    def making(layer: Any, *arguments: Any, **options: Any) -> None:
+        make(layer, *arguments, **options)
+        if may_take_layers() and not isinstance(layer.quant_method, UnquantizedLinearMethod):
+            try:
+                OctavoLinearMethod.take(layer, layout_of(layer), _is_dummy.get())
+            except DeclinedError as reason:
+                declined(str(reason))
+
+    return making

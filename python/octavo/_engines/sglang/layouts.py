@@ -1,0 +1,160 @@
+"""The ways in which SGLang's loaders leave a linear layer's weight, which are the checkpoint's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo._arguments import Block
+from octavo._formats import awq
+from octavo._formats.scheme import PER_CHANNEL
+from octavo._formats.words import BYTE_ZERO, as_bytes, as_words, packed_nibbles, unpacked
+from octavo._four_bit.stored import join_nibbles, split_nibbles
+from octavo._operands import InputFormat
+from octavo._weight import FourBitWeight, Weight
+
+# With only these bits, a byte is a finite and positive scale in E8M0 and in E4M3.
+_TAME_SCALE_BITS = 0x7E
+_NOT_LOADED = torch.finfo(torch.float32).min  # What SGLang fills FP8's scales with.
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """`codes` and `scales`, and the other strings of a subclass, name the layer's parameters."""
+
+    format: str
+    input_format: InputFormat
+    codes: str
+    scales: str
+
+    @property
+    def spent(self) -> Sequence[str]:
+        """The parameters that a repacked weight takes the place of, beginning with the codes."""
+        return ()
+
+    @abstractmethod
+    def read(self, layer: Any) -> Weight: ...
+
+    def unpack(self, weight: Weight) -> dict[str, Tensor]:
+        """What `read` found in the spent parameters."""
+        return {}
+
+    def tame(self, layer: Any) -> None:
+        """Dummy weights are any bytes, and some of those make no weight."""
+        if (scales := getattr(layer, self.scales).data).element_size() == 1:
+            scales.view(torch.uint8).bitwise_and_(_TAME_SCALE_BITS)
+
+
+@dataclass(frozen=True)
+class EightBit(Layout):
+    block: Block  # Without one, each channel or each fused part has a scale.
+
+    def read(self, layer: Any) -> Weight:
+        codes, scales = getattr(layer, self.codes).data, getattr(layer, self.scales).data
+        if scales.dtype == torch.float32 and (scales == _NOT_LOADED).any():
+            raise ValueError(f"{self.scales}: expected scales, but SGLang did not load them all")
+        if scales.dim() == 1:
+            scales = _for_each_channel(scales, layer.logical_widths)
+        if scales.dtype == torch.uint8:
+            scales = scales.view(torch.float8_e8m0fnu)
+        return Weight(self.format, codes, scales, self.block or PER_CHANNEL)
+
+
+@dataclass(frozen=True)
+class PackedIntegers(Layout):
+    """Offset codes in words along K. GPTQ's tensors are the transposes of compressed-tensors'."""
+
+    group_size: int | None
+    is_transposed: bool = False
+    zeros: str | None = None
+    g_idx: str | None = None
+    unused: tuple[str, ...] = ()
+
+    @property
+    def spent(self) -> Sequence[str]:
+        names = [self.codes, self.scales if self.format == "int4" else None, self.zeros]
+        return (*filter(None, names), *self.unused)
+
+    def read(self, layer: Any) -> Weight:
+        words, scales = (self._turned(getattr(layer, x).data) for x in (self.codes, self.scales))
+        codes = as_bytes(words, 4 * words.shape[1], 8)
+        if self.format == "int8":
+            return Weight("int8", (codes ^ BYTE_ZERO).view(torch.int8), scales, self.group_size)
+        zeros = unpacked(getattr(layer, self.zeros).mT, len(codes), 4).mT if self.zeros else None
+        g_idx = getattr(layer, self.g_idx).data if self.g_idx else None
+        return Weight("int4", codes, scales, self.group_size, zeros, g_idx=g_idx)
+
+    def unpack(self, weight: Weight) -> dict[str, Tensor]:
+        if not isinstance(weight, FourBitWeight):
+            return {self.codes: self._turned(as_words(weight.codes.view(torch.uint8) ^ BYTE_ZERO))}
+        stored = weight.stored()
+        tensors = {self.codes: as_words(stored.codes), self.scales: stored.scales}
+        if self.zeros and stored.zeros is not None:
+            tensors[self.zeros] = packed_nibbles(stored.zeros.mT).mT
+        return {name: self._turned(x) for name, x in tensors.items()}
+
+    def tame(self, layer: Any) -> None:
+        """Groups that are out of order need a gather, which real ones will need too."""
+        if self.g_idx and self.group_size:
+            g_idx = getattr(layer, self.g_idx).data
+            g_idx.copy_(torch.arange(len(g_idx)) % (len(g_idx) // self.group_size))
+
+    def _turned(self, x: Tensor) -> Tensor:
+        return x.mT if self.is_transposed else x
+
+
+@dataclass(frozen=True)
+class Awq(Layout):
+    group_size: int | None
+    zeros: str
+
+    @property
+    def spent(self) -> Sequence[str]:
+        return self.codes, self.scales, self.zeros
+
+    def read(self, layer: Any) -> Weight:
+        words, scales, zeros = (getattr(layer, name).data for name in self.spent)
+        codes = join_nibbles(awq.by_channel(words))
+        return Weight("int4", codes, scales.T, self.group_size, awq.by_channel(zeros))
+
+    def unpack(self, weight: Weight) -> dict[str, Tensor]:
+        assert isinstance(weight, FourBitWeight)
+        stored = weight.stored()
+        assert stored.zeros is not None
+        return {
+            self.codes: awq.words_of(split_nibbles(stored.codes, stored.shape[1])),
+            self.scales: stored.scales.T,
+            self.zeros: awq.words_of(stored.zeros),
+        }
+
+
+@dataclass(frozen=True)
+class E2m1(Layout):
+    """NVFP4 has a global scale for each fused part, which ModelOpt stores as a factor."""
+
+    factors: str | None = None
+    divisors: str | None = None
+
+    @property
+    def spent(self) -> Sequence[str]:
+        return self.codes, self.scales
+
+    def read(self, layer: Any) -> Weight:
+        codes, scales = (getattr(layer, name).data for name in self.spent)
+        factors = None
+        if name := self.factors or self.divisors:
+            stored = _for_each_channel(getattr(layer, name).data, layer.logical_widths)
+            factors = 1 / stored if self.divisors else stored
+        return Weight(self.format, codes, scales, global_scale=factors)
+
+    def unpack(self, weight: Weight) -> dict[str, Tensor]:
+        assert isinstance(weight, FourBitWeight)
+        stored = weight.stored()
+        return {self.codes: stored.codes, self.scales: stored.scales}
+
+
+def _for_each_channel(scales: Tensor, widths: Sequence[int]) -> Tensor:
+    return scales.repeat_interleave(torch.tensor(widths, device=scales.device))[:, None]

@@ -1,0 +1,91 @@
+"""The checkpoints that the engines serve in these tests, and what their results should be."""
+
+import shutil
+
+import torch
+import transformers
+
+import tiny_models
+
+# The flags of `octavo quantize`.
+OWN = {
+    "fp8": ["--format", "fp8"],
+    "fp8-64": ["--format", "fp8", "--block", "64"],
+    "fp8-weight-only": ["--format", "fp8", "--input-format", "none"],
+    "fp8-channel": ["--format", "fp8-channel"],
+    "fp8-channel-weight-only": ["--format", "fp8-channel", "--input-format", "none"],
+    "int8": ["--format", "int8"],
+    "int8-weight-only": ["--format", "int8", "--input-format", "none"],
+    "int4": ["--format", "int4"],
+    "mxfp4": ["--format", "mxfp4"],
+    "nvfp4": ["--format", "nvfp4"],
+}
+# The recipes of foreign_checkpoints.py that either engine loads.
+RECIPES = [
+    "awq", "ct-int4", "ct-mxfp4-and-mxfp8", "gptq-8-bit-and-dynamic", "gptq-symmetric-act-order",
+    "gptq-symmetric-channel", "modelopt-blocks", "modelopt-fp8", "modelopt-nvfp4",
+]  # fmt: skip
+PARTS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+SIZES = {"hidden_size": 256, "intermediate_size": 512}
+LAYERS = 8
+DOWN = "model.layers.1.mlp.down_proj"
+TOKENS = torch.arange(5, 29)
+
+
+def edited(folder, copy, *, config=None, tensors=None):
+    """`config` changes the quantization_config."""
+    shutil.copytree(folder, copy)
+    if config:
+        tiny_models.edit_config(copy, lambda content: config(content["quantization_config"]))
+    if tensors:
+        tiny_models.edit_tensors(copy, tensors)
+    return copy
+
+
+def distance(got, want):
+    return float((got - want).norm() / want.norm())
+
+
+def reference(folder):
+    if (folder / "values").exists():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder / "values")
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder.parent / "plain")
+    return tiny_models.twin(tiny_models.load(folder), original)
+
+
+def multiply(layer, x):
+    return layer.quant_method.apply(layer, x, None)
+
+
+def addresses(model):
+    return {name: each.data_ptr() for name, each in model.named_parameters()}
+
+
+def assert_holds(layer, path, want):
+    """`want` is the reference model, in which a fused layer is several."""
+    parent, _, own = path.rpartition(".")
+    parts = [want.get_submodule(f"{parent}.{part}") for part in PARTS.get(own, [own])]
+    weight = multiply(layer, torch.eye(layer.input_size, dtype=torch.bfloat16)).T
+    # A scale and the result are each rounded to bf16, and some references are as well.
+    torch.testing.assert_close(
+        weight.float(), torch.cat([part.weight for part in parts]), rtol=3 * 2**-8, atol=0
+    )
+
+
+def assert_traces_once(layer):
+    graphs = []
+    torch.compiler.reset()
+    traced = torch.compile(
+        multiply, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for rows in range(16, 0, -1):
+        x = torch.randn(rows, layer.input_size, dtype=torch.bfloat16)
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        assert torch.equal(traced(layer, x), multiply(layer, x))
+    assert len(graphs) == 1
+
+
+def bytes_of(tensors):
+    """Memory that they share counts once."""
+    storages = [each.untyped_storage() for each in tensors]
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
