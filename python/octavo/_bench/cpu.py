@@ -16,6 +16,7 @@ from octavo._bench.result import Entries, Result, WrongResultError, admit, check
 from octavo._bench.schemes import SCHEMES
 from octavo._bench.stored import Stored, random_stored
 from octavo._bench.timing import ROTATION_BYTES, Call
+from octavo._four_bit.stored import split_nibbles
 
 
 def entries(case: CpuCase, result: Result) -> Entries:
@@ -68,7 +69,7 @@ def _weight_only_entries(case: CpuCase, result: Result, x: Tensor) -> Entries:
 
 def _torch_int4(x: Tensor, stored: Stored) -> Sequence[Product]:
     """Its weights are `(code - 8) * scale + offset`."""
-    codes = torch.stack([stored.codes & 0xF, stored.codes >> 4], 2).flatten(1)
+    codes = split_nibbles(stored.codes, x.shape[1])
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
     scales = stored.scales.T
     groups = torch.stack([scales, torch.zeros_like(scales)], 2)

@@ -17,6 +17,7 @@ from octavo._bench.schemes import Scheme
 from octavo._bench.shapes import Shape
 from octavo._bench.stored import random_stored
 from octavo._bench.timing import rotation_length
+from octavo._formats.words import packed_nibbles
 
 Layer: TypeAlias = Any  # Its `HummingLayer`.
 
@@ -92,8 +93,7 @@ def _layer(scheme: Scheme, n: int, k: int, device: torch.device) -> Layer:
     stored = random_stored(scheme, n, k, device)
     tensors = {"weight": stored.codes.view(torch.int32), "weight_scale": stored.scales}
     if stored.zeros is not None:  # A word holds those of eight channels.
-        pairs = stored.zeros[0::2] | stored.zeros[1::2] << 4
-        tensors["zero_point"] = pairs.T.contiguous().view(torch.int32).T
+        tensors["zero_point"] = packed_nibbles(stored.zeros.mT).mT
     if stored.global_scale is not None:
         tensors["weight_scale_2"] = stored.global_scale
     layer.load_from_tensors(tensors)

@@ -17,7 +17,7 @@ from octavo._four_bit.stored import BYTES, SYMMETRIC_ZERO, Stored
 from octavo._operands import InputFormat
 from octavo._quantize import QuantizedTensor
 from octavo._regrid import BlockScaled
-from octavo._scales import scales_shape
+from octavo._scales import as_floats, scales_shape
 from octavo._weight import SCALE_TYPES, Weight
 
 FP8 = torch.float8_e4m3fn
@@ -119,7 +119,7 @@ def block_scaled(
     scales: Tensor,
     block: tuple[int, int],
 ) -> BlockScaled:
-    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    scales = as_floats(scales).float()
     _check_finite(files, scales_key, scales)
     grid = scales_shape(codes.shape, block)
     scales = (scales.flatten().repeat(math.prod(grid)) if scales.numel() == 1 else scales).view(

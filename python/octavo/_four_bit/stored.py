@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo._arguments import FLOATS
+from octavo._scales import as_floats
 
 BYTES = (torch.uint8, torch.int8)
 SYMMETRIC_ZERO = 8
@@ -72,8 +73,7 @@ class Stored:
     def values(self, dtype: torch.dtype) -> Tensor:
         out = self.codes.new_empty(self.shape, dtype=dtype)
         groups, global_scales = self.groups(), self.global_scales()
-        is_e8m0 = self.scales.dtype == torch.uint8
-        scales = self.scales.view(torch.float8_e8m0fnu) if is_e8m0 else self.scales
+        scales = as_floats(self.scales)
         for band in bands(self.shape):
             own = of_band(groups, band)
             codes = split_nibbles(self.codes[band], self.shape[-1])

@@ -14,6 +14,7 @@ from octavo._formats.scheme import PER_CHANNEL
 from octavo._formats.words import BYTE_ZERO, as_bytes, as_words, packed_nibbles, unpacked
 from octavo._four_bit.stored import join_nibbles, split_nibbles
 from octavo._operands import InputFormat
+from octavo._scales import as_floats
 from octavo._weight import FourBitWeight, Weight
 
 # With only these bits, a byte is a finite and positive scale in E8M0 and in E4M3.
@@ -58,9 +59,7 @@ class EightBit(Layout):
             raise ValueError(f"{self.scales}: expected scales, but SGLang did not load them all")
         if scales.dim() == 1:
             scales = _for_each_channel(scales, layer.logical_widths)
-        if scales.dtype == torch.uint8:
-            scales = scales.view(torch.float8_e8m0fnu)
-        return Weight(self.format, codes, scales, self.block or PER_CHANNEL)
+        return Weight(self.format, codes, as_floats(scales), self.block or PER_CHANNEL)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from octavo._engines.sglang.layouts import Layout
 from octavo._matmul import linear
+from octavo._scales import column_major
 from octavo._weight import FourBitWeight, Weight
 
 _ALIGNMENT = 16
@@ -108,5 +109,5 @@ def _laid_out(weight: Weight) -> Weight:
     if isinstance(weight, FourBitWeight):
         return weight
     # A kernel reads the scales of neighbouring channels together.
-    scales = weight.scales.mT.clone(memory_format=torch.contiguous_format).mT
+    scales = column_major(weight.scales, padding=1)
     return Weight(weight.format, weight.codes.contiguous(), scales, weight.block)

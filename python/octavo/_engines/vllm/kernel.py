@@ -19,6 +19,7 @@ from octavo._four_bit.records import Repacked, repack
 from octavo._four_bit.stored import Stored
 from octavo._matmul import linear
 from octavo._operands import InputFormat
+from octavo._scales import column_major
 from octavo._weight import CODE_TYPES, FourBitWeight, Weight
 
 _ALIGNMENT = 16
@@ -81,7 +82,7 @@ class Kernel(LinearKernel):  # type: ignore[misc]
         if not codes.is_set_to(getattr(layer, self.codes_name)):
             replace_parameter(layer, self.codes_name, codes)
         # A kernel reads the scales of neighbouring channels together.
-        scales = weight.scales.mT.clone(memory_format=torch.contiguous_format).mT
+        scales = column_major(weight.scales, padding=1)
         replace_parameter(layer, "octavo_scales", scales)
         self.block = weight.block
 

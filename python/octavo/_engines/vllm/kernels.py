@@ -17,6 +17,7 @@ from octavo._formats.words import BYTE_ZERO, as_bytes, unpacked
 from octavo._four_bit.checks import LAST_SCALE, checked
 from octavo._four_bit.stored import FORMATS
 from octavo._operands import InputFormat
+from octavo._scales import as_floats
 from octavo._weight import Weight
 
 
@@ -155,9 +156,7 @@ def _eight_bit(format: str, codes: Tensor, scales: Tensor, block: Block) -> Weig
     """Without a block, the number of scales tells a channel's from the tensor's."""
     if block is None:
         block, scales = PER_TENSOR if scales.numel() == 1 else PER_CHANNEL, scales.reshape(-1, 1)
-    if scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e8m0fnu)
-    return Weight(format, codes, scales, block)
+    return Weight(format, codes, as_floats(scales), block)
 
 
 def _by_channel(parameter: Any) -> Tensor:
