@@ -51,7 +51,7 @@ def convert(
         raise ValueError("model: expected unquantised layers alone, as its config names one format")
 
     def read(slot: Slot) -> Tensor:
-        weight = model.get_parameter(f"{slot.module}.{slot.parameter}")
+        weight = model.get_parameter(slot.parameter_name)
         if weight.is_meta:
             raise ValueError(
                 f"{slot.module}: expected weights with values, got them on the meta device"

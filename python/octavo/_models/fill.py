@@ -1,7 +1,6 @@
 """Reads the weights that a model's proxies stand for, one module at a time."""
 
 import warnings
-from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -23,11 +22,10 @@ def filled(intake: Intake, device: torch.device | None, input_format: InputForma
     model, checkpoint = intake.model, intake.checkpoint
 
     def read(slot: Slot) -> Matrix:
-        name = f"{slot.module}.{slot.parameter}"
-        return intake.read(slot, device or model.get_parameter(name).device)
+        return intake.read(slot, device or model.get_parameter(slot.parameter_name).device)
 
     def read_values(slot: Slot) -> Tensor:
-        return values(read(slot), intake.blanks[f"{slot.module}.{slot.parameter}"].dtype)
+        return values(read(slot), intake.blanks[slot.parameter_name].dtype)
 
     if intake.recipe is not None:
         replace_modules(model, intake.recipe, read_values, partial(tqdm, desc="Quantising"))
@@ -48,14 +46,11 @@ def filled(intake: Intake, device: torch.device | None, input_format: InputForma
 
 
 def _with_codes(intake: Intake) -> dict[str, nn.Module]:
-    """The modules that a layer can stand in for. A tied weight must stay one tensor."""
-    model = intake.model
-    owners = Counter(id(each) for module in model.modules() for each in module.parameters(False))
+    """The modules that a layer can stand in for, and whose stored weights are quantised."""
     return {
         name: module
-        for name, module in survey.replaceable(model).items()
-        if all(owners[id(each)] == 1 for each in module.parameters())
-        and any(sheet.is_quantized for sheet in _sheets(intake, name, module))
+        for name, module in survey.replaceable(intake.model).items()
+        if any(sheet.is_quantized for sheet in _sheets(intake, name, module))
     }
 
 

@@ -73,7 +73,7 @@ class Intake:
         return self._offers.element_sizes.get(name)
 
     def read(self, slot: Slot, device: torch.device) -> Matrix:
-        name = f"{slot.module}.{slot.parameter}"
+        name = slot.parameter_name
         proxy, blank = self._proxy(name), self.blanks[name]
         if name not in self.deferred:
             return slot.part_of(proxy).to(device)
@@ -152,7 +152,7 @@ class Intake:
         route = partial(names.routes, model, self.blanks, conversions)
         self._offers.pair_strays(route)
         self.routes = route(self._offers.keys)
-        self._state.update(self._offers.state_dict(model, self.routes, wanted))
+        self._state.update(self._offers.state_dict(model, self.blanks, self.routes, wanted))
         return conversions
 
     def _check(self, report: dict[str, Any]) -> None:

@@ -55,10 +55,13 @@ class Offers:
         self._add([fp8.gathered(settings[0], self._files, keys, x) for keys, x in pairs if keys])
 
     def state_dict(
-        self, model: Any, routes: Mapping[str, Route], wanted: Collection[str]
+        self,
+        model: Any,
+        blanks: Mapping[str, Tensor],
+        routes: Mapping[str, Route],
+        wanted: Collection[str],
     ) -> dict[str, Any]:
         """Quantised weights get proxies, and so do the `wanted` ones and all that join either."""
-        blanks = model.state_dict()
         self._check_experts(routes)
         for key, route in routes.items():
             if key in self._sources or any(target in wanted for target in route.targets):

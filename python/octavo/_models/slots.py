@@ -19,6 +19,11 @@ class Slot:
     parts: int = 1
 
     @property
+    def parameter_name(self) -> str:
+        """Within the whole model."""
+        return f"{self.module}.{self.parameter}"
+
+    @property
     def projection(self) -> str:
         return ("gate_proj", "up_proj")[self.part] if self.parts > 1 else self.parameter
 
@@ -26,7 +31,7 @@ class Slot:
     def name(self) -> str:
         """The key of such a matrix where it is stored by itself."""
         if self.expert is None:
-            return f"{self.module}.{self.parameter}"
+            return self.parameter_name
         return f"{self.module}.{self.expert}.{self.projection}.weight"
 
     def whole_in(self, tensor: Tensor) -> Tensor:

@@ -73,11 +73,14 @@ def some_of(names: Sequence[str]) -> str:
 
 def replaceable(model: nn.Module) -> dict[str, nn.Module]:
     """Each module that a quantised one can stand in for, under each of its names."""
+    # A tied weight must stay one tensor.
+    owners = Counter(id(each) for module in model.modules() for each in module.parameters(False))
     return {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
         if name
         and (is_linear(module) or is_experts(module))
+        and all(owners[id(each)] == 1 for each in module.parameters())
         and not _is_read_from_above(model, name)
     }
 
@@ -92,7 +95,6 @@ def worth_quantizing(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Modu
             raise ValueError(f"skip: expected the names of modules, but none matches {pattern!r}")
     body = set(getattr(model, "base_model", model).modules())
     body.discard(getattr(model, "get_output_embeddings", lambda: None)())
-    owners = Counter(id(each) for module in model.modules() for each in module.parameters(False))
     ties = getattr(model, "all_tied_weights_keys", None) or {}  # They are made after loading.
     tied = {name.rpartition(".")[0] for name in (*ties, *ties.values())}
     chosen = {
@@ -101,7 +103,6 @@ def worth_quantizing(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Modu
         if module in body
         and (is_linear(module) or has_usual_layout(module))
         and name not in tied
-        and all(owners[id(each)] == 1 for each in module.parameters())
         and not _is_router(model, name)
         and not _matches(name, skip)
     }
