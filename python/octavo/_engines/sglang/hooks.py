@@ -6,7 +6,6 @@ them. It is before the model chooses fused kernels by the method's class, so it 
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from sglang.srt.configs.load_config import LoadFormat
@@ -35,7 +34,6 @@ _MAKERS = (
     (ReplicatedLinear, ReplicatedLinear.__init__),
     (RowParallelLinear, RowParallelLinear.__init__),
 )
-_is_dummy = ContextVar("octavo_is_dummy", default=False)
 
 
 def install() -> None:
@@ -53,9 +51,10 @@ def _build_model(model_config: Any, load_config: Any, *rest: Any, **options: Any
         or why_not_model(get_model_architecture(model_config)[0])
         or why_not_platform(current_platform, model_config.dtype)
     )
-    _is_dummy.set(load_config.load_format == LoadFormat.DUMMY)
     with building(why_not) as build:
         model = _initialize_model(model_config, load_config, *rest, **options)
+    for layer in filter(is_taken, model.modules()):
+        layer.quant_method.is_dummy = load_config.load_format == LoadFormat.DUMMY
     linear = LinearBase, ParallelLMHead
     SGLANG.logger.info(report(SGLANG.name, model, linear, FusedMoE, is_taken, build.reasons))
     return model
@@ -67,7 +66,7 @@ def _offering(make: Callable[..., None]) -> Callable[..., None]:
         make(layer, *arguments, **options)
         if may_take_layers() and not isinstance(layer.quant_method, UnquantizedLinearMethod):
             try:
-                OctavoLinearMethod.take(layer, layout_of(layer), _is_dummy.get())
+                OctavoLinearMethod.take(layer, layout_of(layer))
             except DeclinedError as reason:
                 declined(str(reason))
 

@@ -24,18 +24,19 @@ class OctavoLinearMethod(LinearMethodBase):  # type: ignore[misc]
     """Each layer has one of its own."""
 
     weight: Weight
+    is_dummy = False
 
-    def __init__(self, layer: Any, layout: Layout, is_dummy: bool) -> None:
+    def __init__(self, layer: Any, layout: Layout) -> None:
         self.quant_config = layer.quant_method.quant_config  # The loaders read its blocks.
-        self.layout, self.is_dummy, self.is_repacked = layout, is_dummy, False
+        self.layout, self.is_repacked = layout, False
         self.batch_invariant = bool(get_exec().deterministic.enable_deterministic_inference)
         self.shapes_and_types = {
             name: (getattr(layer, name).shape, getattr(layer, name).dtype) for name in layout.spent
         }
 
     @staticmethod
-    def take(layer: Any, layout: Layout, is_dummy: bool) -> None:
-        layer.quant_method, layer.scheme = OctavoLinearMethod(layer, layout, is_dummy), None
+    def take(layer: Any, layout: Layout) -> None:
+        layer.quant_method, layer.scheme = OctavoLinearMethod(layer, layout), None
         layer._weight_export_error = "Octavo holds these weights in a layout that nothing can load."
         if layout.scales == "weight_scale_inv":
             # SGLang's Llama seeks these scales under another name, and skips them if it finds none.
