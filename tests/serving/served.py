@@ -5,6 +5,7 @@ import shutil
 import torch
 import transformers
 
+import octavo
 import tiny_models
 
 # The flags of `octavo quantize`.
@@ -55,6 +56,13 @@ def reference(folder):
 
 def multiply(layer, x):
     return layer.quant_method.apply(layer, x, None)
+
+
+def quantises_inputs(model, folder):
+    layer, own = (each.get_submodule(DOWN) for each in (model, tiny_models.load(folder)))
+    x = torch.randn(7, layer.input_size, dtype=torch.bfloat16)
+    exact = octavo.linear(x, own.quantized, input_format="none")
+    return distance(multiply(layer, x), exact) > 0.006
 
 
 def addresses(model):

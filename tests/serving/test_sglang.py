@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 pytest.importorskip("sglang", reason="`make test-serving` installs SGLang")
 
-import octavo
 import tiny_models
 from octavo._cli import main
 from served import (
@@ -25,6 +24,7 @@ from served import (
     distance,
     edited,
     multiply,
+    quantises_inputs,
     reference,
 )
 from sglang_workers import REFUSED, REPACKED, SERVED, built, serve, tensors_of
@@ -95,11 +95,8 @@ def test_it_takes_only_the_models_that_are_tested():
 
 @pytest.mark.parametrize("name", ["fp8", "int8", "fp8-channel-weight-only", "int8-weight-only"])
 def test_it_quantises_inputs_only_if_the_checkpoint_does(checkpoint, name):
-    layer = serve(checkpoint(name)).model.get_submodule(DOWN)
-    own = tiny_models.load(checkpoint(name)).get_submodule(DOWN)
-    x = torch.randn(7, layer.input_size, dtype=torch.bfloat16)
-    exact = octavo.linear(x, own.quantized, input_format="none")
-    assert (distance(multiply(layer, x), exact) > 0.006) == (name in QUANTISED_INPUTS)
+    folder = checkpoint(name)
+    assert quantises_inputs(serve(folder).model, folder) == (name in QUANTISED_INPUTS)
 
 
 def test_mxfp8(checkpoint, tmp_path):

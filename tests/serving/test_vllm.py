@@ -2,7 +2,6 @@
 
 import importlib
 import pickle
-import shutil
 import subprocess
 import sys
 
@@ -26,7 +25,9 @@ from served import (
     assert_traces_once,
     bytes_of,
     distance,
+    edited,
     multiply,
+    quantises_inputs,
     reference,
 )
 from vllm_workers import Served, config_of, run_rank, serve, start_worker
@@ -56,25 +57,22 @@ def test_it_serves_the_checkpoints_values(checkpoint, name):
 
 @pytest.mark.parametrize("name", ["fp8", "int8", "fp8-channel-weight-only", "int8-weight-only"])
 def test_it_quantises_inputs_only_if_the_checkpoint_does(checkpoint, name):
-    layer = serve(checkpoint(name)).model.get_submodule(DOWN)
-    own = tiny_models.load(checkpoint(name)).get_submodule(DOWN)
-    x = torch.randn(7, layer.input_size, dtype=torch.bfloat16)
-    exact = octavo.linear(x, own.quantized, input_format="none")
-    assert (distance(multiply(layer, x), exact) > 0.006) == (name in QUANTISED_INPUTS)
+    folder = checkpoint(name)
+    assert quantises_inputs(serve(folder).model, folder) == (name in QUANTISED_INPUTS)
 
 
 def test_int8_with_a_scale_for_each_fused_part(checkpoint, tmp_path):
     def per_tensor(config):
-        for group in config["quantization_config"]["config_groups"].values():
+        for group in config["config_groups"].values():
             group["weights"]["strategy"] = "tensor"
 
     def one_scale(tensors):
         for key in [key for key in tensors if key.endswith("weight_scale")]:
             tensors[key] = torch.tensor([2.0 if "gate_proj" in key else 0.5])
 
-    folder = shutil.copytree(checkpoint("int8"), tmp_path / "per-tensor")
-    tiny_models.edit_config(folder, per_tensor)
-    tiny_models.edit_tensors(folder, one_scale)
+    folder = edited(
+        checkpoint("int8"), tmp_path / "per-tensor", config=per_tensor, tensors=one_scale
+    )
     layer = serve(folder).model.get_submodule("model.layers.0.mlp.gate_up_proj")
     weight = multiply(layer, torch.eye(layer.input_size, dtype=torch.bfloat16)).T
     gate, up = layer.weight.float().chunk(2)
@@ -88,10 +86,9 @@ def test_int4_by_fp8_inputs(checkpoint, tmp_path, monkeypatch):
     inputs = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True}
 
     def quantise_inputs(config):
-        config["quantization_config"]["config_groups"]["proj"]["input_activations"] = inputs
+        config["config_groups"]["proj"]["input_activations"] = inputs
 
-    folder = shutil.copytree(checkpoint("ct-int4"), tmp_path / "w4a8")
-    tiny_models.edit_config(folder, quantise_inputs)
+    folder = edited(checkpoint("ct-int4"), tmp_path / "w4a8", config=quantise_inputs)
     assert 0.02 < distance(serve(folder).logits(), serve(checkpoint("ct-int4")).logits()) < 0.1
 
 
