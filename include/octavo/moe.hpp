@@ -20,6 +20,30 @@ struct Routing {
   ConstMatrix weights;  ///< bf16, fp16 or fp32.
 };
 
+/// What lies between an expert's two products: `function(gate) * (up + up_offset)`.
+struct Gate {
+  enum class Function : std::uint8_t {
+    silu,       ///< `gate * sigmoid(alpha * gate)`
+    gelu_tanh,  ///< GELU's approximation with tanh.
+    relu2,      ///< `max(gate, 0)` squared.
+  };
+
+  /// The order of the rows in `gate_up`.
+  enum class Layout : std::uint8_t {
+    halves,       ///< All of the gate, and then all of up.
+    interleaved,  ///< Even rows are the gate.
+    ungated,      ///< There are only `I` rows, and the value is `function(row)`.
+  };
+
+  Function function = Function::silu;
+  Layout layout = Layout::halves;
+  float alpha = 1;
+  float up_offset = 0;
+  /// Unless 0, `cap * tanh(value / cap)` takes the value's place, except inside the sigmoid.
+  float gate_cap = 0;
+  float up_cap = 0;
+};
+
 struct MoeOptions {
   std::optional<float> limit{};   ///< As in `SiluMulOptions`.
   std::int64_t first_expert = 0;  ///< The id of the first local expert.
