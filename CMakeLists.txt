@@ -31,18 +31,20 @@ add_library(octavo STATIC
   src/ops/linear.cpp
   src/ops/matmul.cpp
   src/ops/moe.cpp
+  src/ops/moe_checks.cpp
+  src/ops/moe_in_steps.cpp
   src/ops/quantize.cpp
   src/ops/steps.cpp
   src/ops/target.cpp
   src/ops/validate.cpp
   src/ops/weight.cpp
+  src/plan/moe_steps.cpp
   src/plan/plan.cpp
   src/plan/request.cpp
   src/plan/sm80/cost_model.cpp
   src/plan/sm80/launch.cpp
   src/plan/sm90/cost_model.cpp
   src/plan/sm90/launch.cpp
-  src/plan/steps.cpp
   src/reference/fused.cpp
   src/reference/matmul.cpp
   src/reference/moe.cpp
@@ -88,6 +90,7 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/any_layout/matmul.cu
     src/cuda/moe/combine.cu
     src/cuda/moe/dispatch.cu
+    src/cuda/moe/gate.cu
     src/cuda/quant/dequantize.cu
     src/cuda/quant/int8.cu
     src/cuda/quant/quantize.cu

@@ -1,11 +1,10 @@
-// The operators `octavo::grouped_matmul` and `octavo::moe`.
+// The operator `octavo::grouped_matmul`, and its variants.
 #include "octavo/grouped.hpp"
 
 #include <cstdint>
 #include <optional>
 #include <string>
 
-#include "ops/moe.hpp"
 #include "weight.hpp"
 
 namespace octavo::binding {
@@ -106,42 +105,10 @@ auto grouped_op(const Tensor& a, const OptionalTensor& a_scales, int64_t a_block
                   : Finisher::finish(inputs.codes, product, result);
 }
 
-Tensor moe_op(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& up_codes,
-              const Tensor& up_scales, const OptionalTensor& up_group_scales,
-              const OptionalTensor& up_zeros, int64_t up_format, int64_t up_rows, int64_t up_cols,
-              int64_t up_block_rows, int64_t up_block_cols, const Tensor& down_codes,
-              const Tensor& down_scales, const OptionalTensor& down_group_scales,
-              const OptionalTensor& down_zeros, int64_t down_format, int64_t down_rows,
-              int64_t down_cols, int64_t down_block_rows, int64_t down_block_cols,
-              int64_t input_format, std::optional<double> limit, int64_t first_expert,
-              bool batch_invariant, int64_t max_sms) {
-  Call call({"x"}, x);
-  const ConstMatrix tokens = call.floats({"x"}, x);
-  const Routing routing{call.indices({"expert_ids"}, ids),
-                        call.floats({"expert_weights"}, weights)};
-  check_sizes({"expert_ids"}, ids, with_last_axis(x.sizes(), routing.ids.cols));
-  check_sizes({"expert_weights"}, weights, ids.sizes());
-  const WeightArguments up{up_codes,  up_scales, up_group_scales, up_zeros,
-                           up_format, up_rows,   up_cols,         {up_block_rows, up_block_cols}};
-  const WeightArguments down{
-      down_codes,  down_scales, down_group_scales, down_zeros,
-      down_format, down_rows,   down_cols,         {down_block_rows, down_block_cols}};
-  const Weight first = up.stack(call, "gate_up");
-  const Weight second = down.stack(call, "down");
-  const MoeOptions options{
-      limit, first_expert, {batch_invariant, narrowed(max_sms)}, input_format_of(input_format)};
-  ops::Moe layer(tokens, routing, first, second, options, call.context(),
-                 input_format == kQuantizeInputs ? ops::Unasked::quantize : ops::Unasked::choose);
-  const auto workspace = call.workspace(layer.workspace_bytes());
-  return call.fill_new(x.sizes(), x.scalar_type(),
-                       [&](const Matrix& out) { layer.run(out, workspace); });
-}
-
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("grouped_matmul", TORCH_BOX(&(grouped_op<Run, OutDtype>)));
   library.impl("grouped_matmul_out", TORCH_BOX(&(grouped_op<Run, Tensor>)));
   library.impl("explain_grouped_matmul", TORCH_BOX(&(grouped_op<Explain, OutDtype>)));
-  library.impl("moe", TORCH_BOX(&moe_op));
 }
 
 }  // namespace
@@ -150,17 +117,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   const std::string operands =
       "(Tensor a, Tensor? a_scales, SymInt a_block_rows, SymInt a_block_cols, " +
       WeightArguments::schema("b");
-  const std::string options = "bool batch_invariant=False, int max_sms=0)";
   const std::string rest =
-      "Tensor? counts, Tensor? starts, Tensor? offsets, Tensor? row_ids, " + options;
+      "Tensor? counts, Tensor? starts, Tensor? offsets, Tensor? row_ids, "
+      "bool batch_invariant=False, int max_sms=0)";
   const std::string returning = operands + "ScalarType? out_dtype, " + rest;
   library.def(("grouped_matmul" + returning + " -> Tensor").c_str());
   library.def(("grouped_matmul_out" + operands + "Tensor(a!) out, " + rest + " -> ()").c_str());
   library.def(("explain_grouped_matmul" + returning + " -> str").c_str());
-  library.def(("moe(Tensor x, Tensor expert_ids, Tensor expert_weights, " +
-               WeightArguments::schema("gate_up") + WeightArguments::schema("down") +
-               "int input_format, float? limit=None, int first_expert=0, " + options + " -> Tensor")
-                  .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(octavo, CPU, library) { implement(library); }

@@ -169,6 +169,7 @@ void Call::check_apart(const Name& name, const Tensor& out) const {
                 to_text(out.strides()));
   }
   for (const auto& [other_name, other] : std::span(viewed_).first(viewed_count_)) {
+    if (other->get() == out.get()) continue;  // One argument that is both read and written.
     ops::check_writable(name, span_of(out), {{other_name, span_of(*other)}});
   }
 }

@@ -141,7 +141,7 @@ class Call {
   Tensor empty(Sizes sizes, ScalarType type, Shape strides = {}) const;
 
  private:
-  static constexpr int kMostTensors = 12;
+  static constexpr int kMostTensors = 16;
 
   /// For an output that has no view: it overlaps neither itself nor any tensor viewed so far.
   void check_apart(const Name& name, const Tensor& out) const;

@@ -1,4 +1,4 @@
-// A mixture-of-experts layer: unquantised activations by quantised experts.
+// A mixture-of-experts layer: tokens pass through the quantised experts that they chose.
 #pragma once
 
 #include <cstddef>
@@ -50,20 +50,38 @@ struct MoeOptions {
   GroupedOptions matmul{};
   /// For both products. Left out, a `Weight` permits its own type and `Experts` always take FP8.
   std::optional<InputFormat> input_format{};
+  Gate gate{};
+  /// `[E, N]` for each product, in bf16, fp16 or fp32, and in the order of its weight's rows.
+  std::optional<ConstMatrix> gate_up_bias{};
+  std::optional<ConstMatrix> down_bias{};
+  /// In place of `first_expert`: one row of int32 or int64, with the local expert of each id. Any
+  /// value that names none, such as -1, adds nothing.
+  std::optional<ConstMatrix> expert_map{};
+  bool weights_on_input = false;  ///< Routing weights multiply the tokens, and not the results.
+  float scale = 1;                ///< Multiplies every result.
+  /// If not, `out` has a row for each token and choice: its weighted result, or else zeros.
+  bool combine = true;
 };
 
 /// The scratch memory that `moe` needs.
 std::size_t moe_workspace_bytes(const ConstMatrix& x, const Routing& routing, const Weight& gate_up,
                                 const Weight& down, const MoeOptions& options = {},
                                 const Context& context = {});
+std::size_t moe_workspace_bytes(const ConstQuantized& x, const Routing& routing,
+                                const Weight& gate_up, const Weight& down,
+                                const MoeOptions& options = {}, const Context& context = {});
 std::size_t moe_workspace_bytes(const ConstMatrix& x, const Routing& routing,
                                 const Experts& gate_up, const Experts& down,
                                 const MoeOptions& options = {}, const Context& context = {});
 
-/// `out[t] = sum over choices of weight * down[id](silu(gate[id](x[t])) * up[id](x[t]))`, added in
-/// the order of the choices. `x` and `out` are `[tokens, H]`, `gate_up` is `[2 * I, H]` with the
-/// gate first, and `down` is `[H, I]`. The contents and alignment of `workspace` do not matter.
+/// `out[t] = scale * sum over choices of weight * down[id](gate(gate_up[id](x[t])))`, added in a
+/// fixed order. `x` and `out` are `[tokens, H]`, `gate_up` is `[2 * I, H]` and `down` is `[H, I]`.
+/// `out` is bf16, fp16 or fp32, and may be `x` itself. Quantised `x` needs the blocks that
+/// `grouped_matmul` takes with `gate_up`. The contents and alignment of `workspace` do not matter.
 void moe(const ConstMatrix& x, const Routing& routing, const Weight& gate_up, const Weight& down,
+         const Matrix& out, std::span<std::byte> workspace, const MoeOptions& options = {},
+         const Context& context = {});
+void moe(const ConstQuantized& x, const Routing& routing, const Weight& gate_up, const Weight& down,
          const Matrix& out, std::span<std::byte> workspace, const MoeOptions& options = {},
          const Context& context = {});
 void moe(const ConstMatrix& x, const Routing& routing, const Experts& gate_up, const Experts& down,

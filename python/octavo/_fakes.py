@@ -89,10 +89,18 @@ def _fake_grouped(a: Tensor, scales: Tensor | None, *rest: Any) -> Tensor | None
     return _new_product(a, _channels(*rest[2:]), rest[11], usual)
 
 
-def _fake_moe(x: Tensor, *rest: Any) -> Tensor:
-    names = f"x expert_ids expert_weights {_weight_names('gate_up')} {_weight_names('down')}"
-    _check_devices(names, x, *rest)
-    return x.new_empty(x.shape)
+def _fake_moe_checks(*arguments: Any) -> None:
+    weights = f"{_weight_names('gate_up')} {_weight_names('down')}"
+    names = f"x x.scales _ expert_ids expert_weights {weights} gate_up_bias down_bias expert_map"
+    _check_devices(names, *arguments)
+    _check_devices("x out", arguments[0], arguments[-1])
+
+
+def _fake_moe(x: Tensor, scales: Tensor | None, cols: int, ids: Tensor, *rest: Any) -> Tensor:
+    _fake_moe_checks(x, scales, cols, ids, *rest)
+    *_, combine, _batch_invariant, _max_sms, dtype = rest
+    shape = x.shape if combine else (*ids.shape, x.shape[-1])
+    return x.new_empty(shape, dtype=dtype or (x.dtype if scales is None else torch.bfloat16))
 
 
 def _fake_int8(
@@ -129,6 +137,9 @@ FAKES: dict[str, Callable[..., Any]] = {
     "grouped_matmul": _fake_grouped,
     "grouped_matmul_out": _fake_grouped,
     "moe": _fake_moe,
+    "moe_out": _fake_moe_checks,
+    "moe_in_place": _fake_moe_checks,
+    "check_moe": _fake_moe_checks,
     "repack": _fake_move,
     "unpack": _fake_move,
     "quantize_int8": _fake_int8,

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "octavo/context.hpp"
+#include "plan/moe_steps.hpp"
 #include "plan/problem.hpp"
 #include "plan/steps.hpp"
 #include "plan/target.hpp"
@@ -44,6 +45,7 @@ void run(const Int8Step<ConstMatrix>& step, const Host& host);
 void run(const Int8Step<Gating>& step, const Host& host);
 void run(const Int8Step<Norming>& step, const Host& host);
 void run(const DispatchStep& step, const Host& host);
+void run(const GateStep& step, const Host& host);
 void run(const CombineStep& step, const Host& host);
 
 }  // namespace octavo::cpu

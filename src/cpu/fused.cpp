@@ -107,13 +107,7 @@ void to_int8(const Int8Step<Source>& step, const Host& host) {
 
 void run(const SiluMulStep& step, const Host& host) {
   for_each_row(step.out.codes, host, [&](Row& values, std::int64_t row) {
-    if (!step.wants(row)) return;
-    if (has_codes(step.out)) {
-      to_fp8(step, values, row, host);
-    } else {
-      values.compute(step.source, row);
-      host.kernels.rows.store(step.out.codes, {row}, values.values());
-    }
+    if (step.wants(row)) to_fp8(step, values, row, host);
   });
 }
 

@@ -10,6 +10,7 @@
 #include "format/qserve.hpp"
 #include "format/records.hpp"
 #include "format/table.hpp"
+#include "numeric/gate.hpp"
 #include "octavo/matrix.hpp"
 
 namespace octavo::cpu {
@@ -40,6 +41,7 @@ struct RowKernels {
   float (*sum)(std::span<const float> values);
   float (*sum_of_squares)(std::span<const float> values);
   void (*gate)(std::span<float> gates, const float* ups, float limit);
+  void (*any_gate)(std::span<float> gates, const float* ups, GateFunction function);
   void (*add_weighted)(std::span<float> sums, const float* values, float weight);
   /// Turns `biases` into the results of exact sums. `zeros` is null unless the channels have any.
   void (*finish)(std::span<float> biases, const std::int32_t* sums, const float* scales,

@@ -29,6 +29,7 @@ void run(const Int8Step<ConstMatrix>&, const Context&) { absent(); }
 void run(const Int8Step<Gating>&, const Context&) { absent(); }
 void run(const Int8Step<Norming>&, const Context&) { absent(); }
 void run(const DispatchStep&, const Context&) { absent(); }
+void run(const GateStep&, const Context&) { absent(); }
 void run(const CombineStep&, const Context&) { absent(); }
 void run(const records::ChooseChannelScales&, const Context&) { absent(); }
 void run(const records::FillRecords&, const Context&) { absent(); }

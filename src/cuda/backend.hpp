@@ -8,6 +8,7 @@
 #include "octavo/context.hpp"
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
+#include "plan/moe_steps.hpp"
 #include "plan/plan.hpp"
 #include "plan/problem.hpp"
 #include "plan/steps.hpp"
@@ -42,6 +43,7 @@ void run(const Int8Step<ConstMatrix>& step, const Context& context);
 void run(const Int8Step<Gating>& step, const Context& context);
 void run(const Int8Step<Norming>& step, const Context& context);
 void run(const DispatchStep& step, const Context& context);
+void run(const GateStep& step, const Context& context);
 void run(const CombineStep& step, const Context& context);
 void run(const records::ChooseChannelScales& pass, const Context& context);
 void run(const records::FillRecords& pass, const Context& context);

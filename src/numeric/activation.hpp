@@ -11,8 +11,9 @@
 
 namespace octavo {
 
-/// `x / (1 + exp(-x))`, to within 1e-6 of its size unless it is smaller than 1e-35.
-OCTAVO_HOST_DEVICE float silu(float x) {
+/// `value / (1 + exp(-x))`, to within 1e-6 of its size unless the sigmoid is smaller than 1e-37.
+/// An `x` of NaN counts as a large number.
+OCTAVO_HOST_DEVICE float times_sigmoid(float value, float x) {
   // exp(-|x|) = 2^n * exp(r). The sum's last place is 1, so the adder rounds n, and leaves n + 127
   // in the low bits. At the clamp that is 0, and so is the power.
   constexpr float kRounder = 0x1.8p23F + kFp32Bias;
@@ -29,8 +30,10 @@ OCTAVO_HOST_DEVICE float silu(float x) {
   float reciprocal = fmaf(fmaf(32.0F / 99, divisor, -16.0F / 11), divisor, 70.0F / 33);
   reciprocal = fmaf(fmaf(-divisor, reciprocal, 1.0F), reciprocal, reciprocal);
   reciprocal = fmaf(fmaf(-divisor, reciprocal, 1.0F), reciprocal, reciprocal);
-  return (x < 0 ? x * (exp_r * power) : x) * reciprocal;
+  return (x < 0 ? value * (exp_r * power) : value) * reciprocal;
 }
+
+OCTAVO_HOST_DEVICE float silu(float x) { return times_sigmoid(x, x); }
 
 /// Unlike `fminf`, keeps a NaN.
 OCTAVO_HOST_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }

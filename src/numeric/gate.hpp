@@ -1,6 +1,7 @@
 // The function between an expert's two products.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "numeric/activation.hpp"
@@ -42,6 +43,13 @@ struct GateFunction : Gate {
       value = times_sigmoid(value, alpha * gate);
     }
     return has_up() ? value * (capped(up, up_cap) + up_offset) : value;
+  }
+
+  /// With a sigmoid that is good to 1e-6, and keeps a NaN.
+  OCTAVO_HOST_DEVICE float operator()(float gate, float up) const {
+    return (*this)(gate, up, [](float value, float x) {
+      return std::isnan(x) ? x : octavo::times_sigmoid(value, x);
+    });
   }
 };
 

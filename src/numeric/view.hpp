@@ -67,6 +67,12 @@ OCTAVO_HOST_DEVICE ConstMatrix transposed(const ConstMatrix& matrix) {
           matrix.rows, matrix.col_stride, matrix.row_stride};
 }
 
+/// Otherwise it holds floats in place of codes, and has no scales.
+template <class Memory>
+OCTAVO_HOST_DEVICE bool has_codes(const BasicQuantized<Memory>& matrix) {
+  return matrix.codes.dtype == DType::fp8;
+}
+
 inline bool is_empty(const ConstMatrix& matrix) { return matrix.rows == 0 || matrix.cols == 0; }
 
 /// Whether each row is contiguous and starts on a multiple of `bytes`.

@@ -1,24 +1,13 @@
-#include "ops/grouped.hpp"
+#include "octavo/grouped.hpp"
 
 #include <memory>
 
 #include "numeric/view.hpp"
 #include "ops/groups.hpp"
+#include "ops/matmul.hpp"
 #include "ops/target.hpp"
 
 namespace octavo {
-
-Problem ops::check_experts(std::string_view name, const Weight& experts,
-                           const GroupedOptions& options) {
-  check_max_sms(options.max_sms);
-  return {.a = {},
-          .b = check_stack(name, experts),
-          .out = {},
-          .bias = {},
-          .batch_invariant = options.batch_invariant,
-          .max_sms = options.max_sms};
-}
-
 namespace {
 
 Tokens check_inputs(const ConstQuantized& a, const Weights& b) {
@@ -38,10 +27,16 @@ Tokens check_inputs(const ConstMatrix& a, const Weights& b) {
 
 /// The result has no groups or output yet.
 Problem check_operands(const auto& a, const Weight& b, const GroupedOptions& options) {
-  Problem problem = ops::check_experts("b", b, options);
-  problem.a = check_inputs(a, problem.b);
-  ops::check_depth("b", problem.b, problem.a.codes.cols);
-  return problem;
+  ops::check_max_sms(options.max_sms);
+  const Weights weights = ops::check_stack("b", b);
+  const Tokens tokens = check_inputs(a, weights);
+  ops::check_depth("b", weights, tokens.codes.cols);
+  return {.a = tokens,
+          .b = weights,
+          .out = {},
+          .bias = {},
+          .batch_invariant = options.batch_invariant,
+          .max_sms = options.max_sms};
 }
 
 void check_apart(const ops::NamedMatrix& written, const Problem& problem) {

@@ -64,7 +64,8 @@ Row row_of(const Norming& source, std::int64_t row) {
 
 void run_row(const auto& step, std::int64_t row) {
   const Row values = row_of(step.source, row);
-  put_row({values.data(), DType::fp32, 1, std::ssize(values)}, step.out, row, step.options);
+  reference::quantize({values.data(), DType::fp32, 1, std::ssize(values)},
+                      slice_rows(step.out, row, 1), step.options);
 }
 
 void to_int8(const auto& step) {
@@ -84,15 +85,6 @@ void to_int8(const auto& step) {
 }
 
 }  // namespace
-
-void put_row(const ConstMatrix& x, const Quantized& out, std::int64_t row,
-             const QuantizeOptions& options) {
-  if (has_codes(out)) {
-    reference::quantize(x, slice_rows(out, row, 1), options);
-  } else {
-    for (std::int64_t col = 0; col < x.cols; ++col) store(out.codes, row, col, load(x, 0, col));
-  }
-}
 
 void run(const SiluMulStep& step) {
   for (std::int64_t row = 0; row < step.out.codes.rows; ++row) {

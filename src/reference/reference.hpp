@@ -5,6 +5,7 @@
 
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
+#include "plan/moe_steps.hpp"
 #include "plan/problem.hpp"
 #include "plan/steps.hpp"
 
@@ -14,16 +15,13 @@ void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions&
 void dequantize(const ConstQuantized& x, const Matrix& out);
 void matmul(const Problem& problem);
 
-/// Puts a matrix of one row into row `row` of a step's output, with or without quantising it.
-void put_row(const ConstMatrix& x, const Quantized& out, std::int64_t row,
-             const QuantizeOptions& options);
-
 void run(const SiluMulStep& step);
 void run(const RmsNormStep& step);
 void run(const Int8Step<ConstMatrix>& step);
 void run(const Int8Step<Gating>& step);
 void run(const Int8Step<Norming>& step);
 void run(const DispatchStep& step);
+void run(const GateStep& step);
 void run(const CombineStep& step);
 
 }  // namespace octavo::reference

@@ -167,7 +167,8 @@ class Layer:
                 x = values(expected_quantization(x, (1, input_width(weights))))
             else:
                 x = x.to(self.x.dtype).double()
-            return (x @ values(rows_of(weights, expert)).T).to(self.x.dtype)
+            product = x @ values(rows_of(weights, expert)).T
+            return product.to(torch.bfloat16 if self.x.dtype == torch.bfloat16 else torch.float32)
 
         total = torch.zeros_like(self.x, dtype=torch.float64)
         for expert in range(self.down.shape[0]):

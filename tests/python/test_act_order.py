@@ -141,7 +141,7 @@ def test_bad_arguments_are_named():
     good = {"x": layer.x, "expert_ids": layer.ids, "expert_weights": layer.weights}
     good |= {"gate_up": layer.gate_up, "down": layer.down}
     for name, value in [
-        ("x", layer.x[:, 1:]),
+        ("x", layer.x.double()),
         ("expert_ids", layer.ids[1:]),
         ("expert_ids", layer.weights),
         ("expert_weights", layer.weights[:, 1:]),
@@ -151,7 +151,7 @@ def test_bad_arguments_are_named():
         ("first_expert", -1),
         ("max_sms", -1),
     ]:
-        with pytest.raises(ValueError, match=f"{name}: expected"):
+        with pytest.raises(ValueError, match=rf"^{name}\S*: expected"):
             octavo.moe(**good | {name: value})
     stack = rebuilt(layer.gate_up, g_idx=torch.randint(8, (5, 256)))  # Its groups are padded.
     five = torch.zeros(5, dtype=torch.int32)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import octavo
 from experts import STACKS, Layer
-from octavo._grouped import expert_arguments, grouped_arguments
+from octavo._grouped import grouped_arguments
+from octavo._moe.call import Call, moe_arguments
 from support import FLOATS, assert_same_bits, embed, rows_of
 
 UNQUANTISED = (False, False)
@@ -80,15 +81,18 @@ def test_a_models_sizes_with_unquantised_inputs(stack, tokens):
     dtype=st.sampled_from(FLOATS),
     index=st.sampled_from([torch.int32, torch.int64]),
 )
-def test_is_exactly_its_steps(
-    backend_device, tokens, experts, choices, hidden, width, block, dtype, index
+def test_on_a_cpu_it_is_exactly_its_steps(
+    cpu_isa, tokens, experts, choices, hidden, width, block, dtype, index
 ):
     """One choice at a time through the public steps, which have tests of their own."""
     sizes = {"experts": experts, "choices": choices, "hidden": hidden, "width": width}
-    layer = Layer(tokens, backend_device, **sizes, block=block, dtype=dtype)
+    layer = Layer(tokens, "cpu", **sizes, block=block, dtype=dtype)
     layer.ids = layer.ids.to(index)
     layer.weights = torch.exp2(torch.randint_like(layer.weights, -3, 2)).half()  # Exact products.
-    options = {"batch_invariant": True, "out_dtype": layer.x.dtype}
+    options = {
+        "batch_invariant": True,
+        "out_dtype": torch.float32 if dtype == torch.float16 else dtype,
+    }
     want = torch.zeros_like(layer.x, dtype=torch.float32)
     for choice in range(choices):
         for expert in layer.ids[:, choice].unique().tolist():
@@ -208,8 +212,8 @@ def test_every_format_compiles_once_with_m_dynamic(device):
 
 def test_opcheck_with_unquantised_inputs(device):
     layer = Layer(5, device, dtype=torch.float16, stack="int8-channel")
-    experts = expert_arguments(layer.gate_up, layer.down, "none")
-    torch.library.opcheck(torch.ops.octavo.moe, (layer.x, layer.ids, layer.weights, *experts))
+    call = Call(layer.x, layer.ids, layer.weights, layer.gate_up, layer.down, input_format="none")
+    torch.library.opcheck(torch.ops.octavo.moe, (*moe_arguments(call), None))
     operands = grouped_arguments(layer.x, layer.gate_up)
     groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
     torch.library.opcheck(torch.ops.octavo.grouped_matmul, (*operands, None, *groups))

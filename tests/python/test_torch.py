@@ -13,7 +13,8 @@ from cases import Case
 from experts import Layer
 from formats import FORMATS, KINDS, Data, over
 from octavo._fakes import FAKES
-from octavo._grouped import expert_arguments, grouped_arguments
+from octavo._grouped import grouped_arguments
+from octavo._moe.call import Call, moe_arguments
 from octavo._operands import linear_arguments, matmul_arguments
 from octavo._quantize import unpack
 from support import assert_exact, assert_same_bits, normals, operands
@@ -59,7 +60,9 @@ def test_opcheck(device, name, opcheck):
     a, _ = operands(5, 136, 256, device)
     x = torch.randn(5, 256, device=device)
     layer = Layer(5, device)
-    experts = expert_arguments(layer.gate_up, layer.down, None)
+    moe = moe_arguments(
+        Call(layer.x, layer.ids, layer.weights, layer.gate_up, layer.down, limit=7.0)
+    )
     grouped = grouped_arguments(a, layer.gate_up)
     groups = (None, None, torch.tensor([0, 2, 2, 3, 5], device=device), None)
     layout = (128, 1e-4, False, True)
@@ -74,7 +77,10 @@ def test_opcheck(device, name, opcheck):
         "rms_norm_quantize_int8": (x, x[0].clone(), x.clone(), 1e-6, *int8),
         "grouped_matmul": (*grouped, None, *groups),
         "grouped_matmul_out": (*grouped, torch.zeros_like(x), *groups),
-        "moe": (layer.x, layer.ids, layer.weights, *experts, 7.0),
+        "moe": (*moe, None),
+        "moe_out": (*moe, torch.zeros_like(x)),
+        "moe_in_place": (*moe, None),
+        "check_moe": (*moe, None),
         "silu_mul_quantize": (x[None], torch.tensor([5], device=device), 7.0, *layout),
         "rms_norm_quantize": (x, x[0].clone(), x.clone(), 1e-6, *layout),
         "dequantize": (*unpack("a", a), torch.float16),

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from octavo._formats.matrix import Matrix, format_of, joined, stacked, to_weight
-from octavo._grouped import Activation
 from octavo._int4.weight import Int4Weight
 from octavo._models import survey
 from octavo._models.slots import Slot, slots_of
+from octavo._moe.call import Activation
 from octavo._operands import InputFormat
 from octavo._regrid import BlockScaled
 from octavo.nn._experts import BiasedExperts, LoopedExperts, experts_of

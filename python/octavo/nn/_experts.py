@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from octavo._arguments import Block
-from octavo._grouped import Activation, moe, moe_in_steps
+from octavo._moe.call import Activation, Call
+from octavo._moe.gate import Gate
+from octavo._moe.layer import moe
+from octavo._moe.steps import moe_in_steps
 from octavo._operands import InputFormat
 from octavo._quantize import QuantizedTensor
 from octavo._regrid import BlockScaled
@@ -80,10 +83,12 @@ class QuantizedExperts(FrozenModule):
                 limit=self.limit, first_expert=self.first_expert, input_format=self.input_format,
             )  # fmt: skip
         else:
-            result = moe_in_steps(
+            call = Call(
                 hidden_states, top_k_index, top_k_weights, *self.quantized,
-                self.activation, self.first_expert, self.input_format, biases=self._biases(),
+                Gate(layout="halves" if self.gated else "ungated"), None, *self._biases(),
+                self.first_expert, input_format=self.input_format,
             )  # fmt: skip
+            result = moe_in_steps(call, self.activation, None)
         return refusing_gradients(result, hidden_states, top_k_weights)
 
     def extra_repr(self) -> str:

@@ -46,6 +46,11 @@ class RowLoops {
     for (std::size_t i = 0; i < gates.size(); ++i) gates[i] = gated(gates[i], ups[i], limit);
   }
 
+  [[gnu::flatten]] static void any_gate(std::span<float> gates, const float* ups,
+                                        GateFunction function) {
+    for (std::size_t i = 0; i < gates.size(); ++i) gates[i] = function(gates[i], ups[i]);
+  }
+
   [[gnu::flatten]] static void add_weighted(std::span<float> sums, const float* values,
                                             float weight) {
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = fmaf(values[i], weight, sums[i]);

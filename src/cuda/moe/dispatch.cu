@@ -20,6 +20,7 @@ struct Params {
   Teams teams;
   Divisor choices;
   int tokens_per_block;
+  bool is_wide;
 };
 
 /// Calls `visit(index, expert)` for this thread's share of the choices of some tokens.
@@ -35,7 +36,7 @@ __device__ __forceinline__ void for_each_choice(const Params& params, int first_
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int index = min(first + i * kThreads, end - 1);
-      experts[i] = params.step.expert_of(choices.quotient(index), choices.remainder(index));
+      experts[i] = params.step.choices.expert_of(choices.quotient(index), choices.remainder(index));
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -45,17 +46,17 @@ __device__ __forceinline__ void for_each_choice(const Params& params, int first_
 }
 
 /// One warp turns counts into starts, a stretch to each lane. Block 0 publishes them.
-__device__ __forceinline__ void find_starts(const DispatchStep& step, int* counts) {
-  const int stretch = ceil_div(step.experts + 1, WarpLanes::kCount);
+__device__ __forceinline__ void find_starts(const SortedChoices& sorted, int* counts) {
+  const int stretch = ceil_div(sorted.experts + 1, WarpLanes::kCount);
   const int first = WarpLanes::index() * stretch;
-  const int end = min(first + stretch, step.experts + 1);
+  const int end = min(first + stretch, sorted.experts + 1);
   int own = 0;
   for (int expert = first; expert < end; ++expert) own += counts[expert];
   int start = static_cast<int>(WarpLanes::running_sum(own)) - own;
   for (int expert = first; expert < end; ++expert) {
     const int count = counts[expert];
     counts[expert] = start;
-    if (blockIdx.x == 0) step.offsets[expert] = start;
+    if (blockIdx.x == 0) sorted.offsets[expert] = start;
     start += count;
   }
 }
@@ -63,20 +64,20 @@ __device__ __forceinline__ void find_starts(const DispatchStep& step, int* count
 /// Gives rows to the choices of this block's tokens, after those of all earlier tokens.
 __device__ __forceinline__ void place_rows(const Params& params, int first_token, int end_token) {
   extern __shared__ int next_row[];
-  const DispatchStep& step = params.step;
+  const SortedChoices& sorted = params.step.choices;
   const auto take_row = [&](int, int expert) {
     return expert < 0 ? -1 : atomicAdd(&next_row[expert], 1);
   };
-  for (int i = static_cast<int>(threadIdx.x); i <= step.experts; i += kThreads) next_row[i] = 0;
+  for (int i = static_cast<int>(threadIdx.x); i <= sorted.experts; i += kThreads) next_row[i] = 0;
   __syncthreads();
-  for_each_choice(params, 0, static_cast<int>(step.ids.rows), take_row);
+  for_each_choice(params, 0, static_cast<int>(sorted.ids.rows), take_row);
   __syncthreads();
-  if (threadIdx.x < WarpLanes::kCount) find_starts(step, next_row);
+  if (threadIdx.x < WarpLanes::kCount) find_starts(sorted, next_row);
   __syncthreads();
   for_each_choice(params, 0, first_token, take_row);
   __syncthreads();
   for_each_choice(params, first_token, end_token,
-                  [&](int index, int expert) { step.rows[index] = take_row(index, expert); });
+                  [&](int index, int expert) { sorted.rows[index] = take_row(index, expert); });
   __syncthreads();  // Other threads store to these rows.
 }
 
@@ -88,14 +89,14 @@ struct ScatteredRows {
   __device__ static bool wanted(int /*token*/) { return true; }
 
   __device__ Pack<float, kRun> load(int token, int col) const {
-    return load_run<T, kRun>(run_at<T, kRun>(params.step.x, first_token + token, col));
+    return load_run<T, kRun>(run_at<T, kRun>(params.step.x.codes, first_token + token, col));
   }
 
   /// Several rows are read before any is stored to, or each store would hold up the next read.
   __device__ void for_each_place(int token, auto visit) const {
     constexpr int kAtOnce = 4;
     const int choices = params.choices.value();
-    const std::int32_t* rows = params.step.rows + (first_token + token) * choices;
+    const std::int32_t* rows = params.step.choices.rows + (first_token + token) * choices;
 #pragma unroll 1
     for (int first = 0; first < choices; first += kAtOnce) {
       int places[kAtOnce];
@@ -111,7 +112,7 @@ struct ScatteredRows {
 
 template <class T, int kRun>
 __global__ void __launch_bounds__(kThreads, 1) dispatch(const __grid_constant__ Params params) {
-  const ConstMatrix& x = params.step.x;
+  const ConstMatrix& x = params.step.x.codes;
   const int first_token = static_cast<int>(blockIdx.x) * params.tokens_per_block;
   const int tokens = min(params.tokens_per_block, static_cast<int>(x.rows) - first_token);
   // The first values arrive while the block sorts.
@@ -121,24 +122,62 @@ __global__ void __launch_bounds__(kThreads, 1) dispatch(const __grid_constant__ 
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
   place_rows(params, first_token, first_token + tokens);
-  params.teams.quantize_or_round<T, kRun>(0, tokens, ScatteredRows<T, kRun>{params, first_token});
+  params.teams.quantize_or_round<kRun>(0, tokens, ScatteredRows<T, kRun>{params, first_token});
+}
+
+/// A warp copies one row to another, a `Unit` to each lane at a time.
+template <class Unit, class Element>
+__device__ __forceinline__ void copy_row(const ConstMatrix& source, int from, const Matrix& out,
+                                         int to) {
+  constexpr int kRun = sizeof(Unit) / sizeof(Element);
+  for (std::int64_t col = WarpLanes::index() * kRun; col < source.cols;
+       col += WarpLanes::kCount * kRun) {
+    *reinterpret_cast<Unit*>(run_at<Element, kRun>(out, to, col)) =
+        *reinterpret_cast<const Unit*>(run_at<Element, kRun>(source, from, col));
+  }
+}
+
+/// For tokens that are quantised already. A warp takes each choice.
+__global__ void __launch_bounds__(kThreads, 1)
+    dispatch_codes(const __grid_constant__ Params params) {
+  const auto& [x, sorted, out] = params.step;
+  const int first_token = static_cast<int>(blockIdx.x) * params.tokens_per_block;
+  const int end_token = min(first_token + params.tokens_per_block, static_cast<int>(x.codes.rows));
+  ptx::wait_for_prior_grid();
+  ptx::admit_next_grid();
+  place_rows(params, first_token, end_token);
+  for (int index = first_token * sorted.top_k() + static_cast<int>(threadIdx.x) / WarpLanes::kCount;
+       index < end_token * sorted.top_k(); index += kThreads / WarpLanes::kCount) {
+    const int token = params.choices.quotient(index);
+    const int row = sorted.rows[index];
+    if (row < 0) continue;
+    if (params.is_wide) {
+      copy_row<uint4, Fp8::Code>(x.codes, token, out.codes, row);
+    } else {
+      copy_row<Fp8::Code, Fp8::Code>(x.codes, token, out.codes, row);
+    }
+    copy_row<float, float>(x.scales, token, out.scales, row);
+  }
 }
 
 }  // namespace
 
 void run(const DispatchStep& step, const Context& context) {
   const DeviceScope device(context.device_index);
-  const int tokens = static_cast<int>(step.x.rows);
-  const int tokens_per_block = ceil_div(tokens, target_of(device.index()).sm_count);
-  const LaunchShape shape{.blocks = ceil_div(tokens, tokens_per_block),
-                          .threads = kThreads,
-                          .shared_bytes = (step.experts + 1) * static_cast<int>(sizeof(int))};
-  const bool wide = has_wide_runs(step.x, step.out, Teams::kWideRun);
-  with_runs<Teams::kWideRun>(step.x.dtype, wide, [&]<class T, int kRun> {
-    const Params params{.step = step,
-                        .teams = Teams(step.out, {}, kRun, kThreads),
-                        .choices = Divisor(static_cast<int>(step.ids.cols)),
-                        .tokens_per_block = tokens_per_block};
+  const ConstMatrix& x = step.x.codes;
+  const int tokens = static_cast<int>(x.rows);
+  const bool is_wide = has_wide_runs(x, step.out, Teams::kWideRun);
+  const Params params{.step = step,
+                      .teams = Teams(step.out, {}, is_wide ? Teams::kWideRun : 1, kThreads),
+                      .choices = Divisor(step.choices.top_k()),
+                      .tokens_per_block = ceil_div(tokens, target_of(device.index()).sm_count),
+                      .is_wide = is_wide};
+  const LaunchShape shape{
+      .blocks = ceil_div(tokens, params.tokens_per_block),
+      .threads = kThreads,
+      .shared_bytes = (step.choices.experts + 1) * static_cast<int>(sizeof(int))};
+  if (has_codes(step.x)) return launch<dispatch_codes>(params, shape, device, context.stream);
+  with_runs<Teams::kWideRun>(x.dtype, is_wide, [&]<class T, int kRun> {
     launch<dispatch<T, kRun>>(params, shape, device, context.stream);
   });
 }

@@ -42,6 +42,23 @@ __device__ __forceinline__ void store_run(T* first, const Pack<T, kCount>& run) 
   *reinterpret_cast<Pack<T, kCount>*>(first) = run;
 }
 
+/// These two are for a matrix of any float type.
+template <int kCount>
+__device__ __forceinline__ Pack<float, kCount> load_floats(const ConstMatrix& matrix,
+                                                           std::int64_t row, std::int64_t col) {
+  return with_float_type(matrix.dtype, [&]<class T>(T) {
+    return load_run<T, kCount>(run_at<T, kCount>(matrix, row, col));
+  });
+}
+
+template <int kCount>
+__device__ __forceinline__ void store_floats(const Matrix& matrix, std::int64_t row,
+                                             std::int64_t col, const Pack<float, kCount>& run) {
+  with_float_type(matrix.dtype, [&]<class T>(T) {
+    store_run(run_at<T, kCount>(matrix, row, col), convert_run<T>(run));
+  });
+}
+
 template <int kCount>
 __device__ __forceinline__ float max_magnitude(float amax, const Pack<float, kCount>& run) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// SiLU(gate) * up, quantised or only rounded.
+// SiLU(gate) * up, quantised.
 #include <algorithm>
 
 #include "cuda/backend.hpp"
@@ -41,9 +41,9 @@ __global__ void __launch_bounds__(kThreads, kResident)
     silu_mul_quantize(const __grid_constant__ Params params) {
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
-  params.teams.quantize_or_round<T, kRun>(static_cast<int>(blockIdx.x),
-                                          static_cast<int>(params.step.source.gate_up.rows),
-                                          GatedRows<T, kRun>{params});
+  params.teams.quantize<kRun>(static_cast<int>(blockIdx.x),
+                              static_cast<int>(params.step.source.gate_up.rows),
+                              GatedRows<T, kRun>{params});
 }
 
 }  // namespace

@@ -48,12 +48,12 @@ class Teams {
                          [&](auto... share) { quantize_block<kRun>(rows, share...); });
   }
 
-  /// The same, for an `out` that may hold values of type `T` in place of codes.
-  template <class T, int kRun, class Rows>
+  /// The same, for an `out` that may hold floats in place of codes.
+  template <int kRun, class Rows>
   __device__ void quantize_or_round(int member, int row_count, const Rows& rows) const {
     if (has_codes(out_)) return quantize<kRun>(member, row_count, rows);
     for_each_block<kRun>(member, row_count, rows,
-                         [&](auto... share) { round_block<T, kRun>(rows, share...); });
+                         [&](auto... share) { round_block<kRun>(rows, share...); });
   }
 
  private:
@@ -89,15 +89,18 @@ class Teams {
     }
   }
 
-  template <class T, int kRun, class Rows>
+  template <int kRun, class Rows>
   __device__ void round_block(const Rows& rows, int row, int block, unsigned offset,
                               unsigned width) const {
 #pragma unroll 1
     for (unsigned i = offset; i < width; i += size_.value() * kRun) {
       const int col = block * block_cols_ + static_cast<int>(i);
-      const auto run = convert_run<T>(rows.load(row, col));
-      rows.for_each_place(row, [&](std::int64_t place) {
-        store_run(run_at<T, kRun>(out_.codes, place, col), run);
+      const auto values = rows.load(row, col);
+      with_float_type(out_.codes.dtype, [&]<class T>(T) {
+        const auto run = convert_run<T>(values);
+        rows.for_each_place(row, [&](std::int64_t place) {
+          store_run(run_at<T, kRun>(out_.codes, place, col), run);
+        });
       });
     }
   }

@@ -1,0 +1,53 @@
+// Lays out a workspace.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "format/description.hpp"
+#include "numeric/integer.hpp"
+#include "numeric/view.hpp"
+
+namespace octavo::ops {
+
+/// Hands out pieces of aligned memory. With no memory it only measures them.
+class Carver {
+ public:
+  static constexpr std::int64_t kAlignment = 128;  // Rows start on cache lines, as TMA likes them.
+
+  explicit Carver(std::byte* memory) : memory_(memory) {}
+
+  std::int64_t used() const { return used_; }
+
+  std::byte* take(std::int64_t bytes) {
+    std::byte* piece = memory_ != nullptr ? memory_ + used_ : nullptr;
+    used_ += round_up(bytes, kAlignment);
+    return piece;
+  }
+
+  std::int32_t* indices(std::int64_t count) {
+    return reinterpret_cast<std::int32_t*>(take(count * size_of(DType::int32)));
+  }
+
+  Matrix matrix(DType dtype, std::int64_t rows, std::int64_t cols) {
+    const std::int64_t stride = round_up(cols, kAlignment / size_of(dtype));
+    return {take(rows * stride * size_of(dtype)), dtype, rows, cols, stride};
+  }
+
+  Matrix packed_floats(std::int64_t rows, std::int64_t cols) {
+    return {take(rows * cols * size_of(DType::fp32)), DType::fp32, rows, cols};
+  }
+
+  /// The inputs for `weights`. Only 8-bit ones have scales.
+  Quantized inputs(DType dtype, std::int64_t rows, const Weights& weights) {
+    Quantized result{matrix(dtype, rows, weights.cols), {}, {1, weights.block.cols}};
+    if (size_of(dtype) == 1) result.scales = packed_floats(rows, weights.scales.cols);
+    return result;
+  }
+
+ private:
+  std::byte* memory_;
+  std::int64_t used_ = 0;
+};
+
+}  // namespace octavo::ops
