@@ -79,30 +79,36 @@ struct Explain {
 
 /// Without scales, `a` holds unquantised values.
 template <class Finisher, class Result>
-auto grouped_op(const Tensor& a, const OptionalTensor& a_scales, int64_t a_block_rows,
-                int64_t a_block_cols, const Tensor& codes, const Tensor& scales,
-                const OptionalTensor& group_scales, const OptionalTensor& zeros, int64_t format,
-                int64_t rows, int64_t cols, int64_t block_rows, int64_t block_cols,
-                const Result& result, const OptionalTensor& counts, const OptionalTensor& starts,
+auto grouped_op(const Tensor& a, const OptionalTensor& a_scales, const OptionalTensor& a_sums,
+                int64_t a_block_rows, int64_t a_block_cols, const Tensor& codes,
+                const Tensor& scales, const OptionalTensor& group_scales,
+                const OptionalTensor& zeros, int64_t format, int64_t rows, int64_t cols,
+                int64_t block_rows, int64_t block_cols, const Result& result,
+                const OptionalTensor& counts, const OptionalTensor& starts,
                 const OptionalTensor& offsets, const OptionalTensor& row_ids, bool batch_invariant,
                 int64_t max_sms) {
   const Name name{"a", a_scales ? "codes" : ""};
   Call call(name, a);
+  const auto finish = [&](const auto& inputs) {
+    const Weight b = WeightArguments{codes,  scales, group_scales, zeros,
+                                     format, rows,   cols,         {block_rows, block_cols}}
+                         .stack(call, "b");
+    const Product product{
+        .call = call,
+        .b = b,
+        .groups = groups_of(call, a, b.parts().experts, counts, starts, offsets, row_ids),
+        .options = {batch_invariant, narrowed(max_sms)},
+        .shape = with_last_axis(a.sizes(), b.parts().rows),
+        .usual_type = a_scales ? ScalarType::BFloat16 : a.scalar_type()};
+    return Finisher::finish(inputs, product, result);
+  };
+  if (a_scales && a.scalar_type() == ScalarType::Char) {
+    return finish(call.int8_rows("a", a, *a_scales, a_sums));
+  }
   ConstQuantized inputs = a_scales ? call.quantized("a", a, *a_scales, {a_block_rows, a_block_cols})
                                    : Quantized{call.checked_floats(name, a), {}, {}};
-  const Weight b = WeightArguments{codes,  scales, group_scales, zeros,
-                                   format, rows,   cols,         {block_rows, block_cols}}
-                       .stack(call, "b");
-  const Product product{
-      .call = call,
-      .b = b,
-      .groups = groups_of(call, a, b.parts().experts, counts, starts, offsets, row_ids),
-      .options = {batch_invariant, narrowed(max_sms)},
-      .shape = with_last_axis(a.sizes(), b.parts().rows),
-      .usual_type = a_scales ? ScalarType::BFloat16 : a.scalar_type()};
   if (batch_invariant) inputs.codes = call.on_fast_path(name, a, inputs.codes);
-  return a_scales ? Finisher::finish(inputs, product, result)
-                  : Finisher::finish(inputs.codes, product, result);
+  return a_scales ? finish(inputs) : finish(inputs.codes);
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
@@ -115,7 +121,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   const std::string operands =
-      "(Tensor a, Tensor? a_scales, SymInt a_block_rows, SymInt a_block_cols, " +
+      "(Tensor a, Tensor? a_scales, Tensor? a_sums, SymInt a_block_rows, SymInt a_block_cols, " +
       WeightArguments::schema("b");
   const std::string rest =
       "Tensor? counts, Tensor? starts, Tensor? offsets, Tensor? row_ids, "

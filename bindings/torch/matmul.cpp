@@ -104,10 +104,7 @@ auto matmul_op(const Tensor& a, const Tensor& a_scales, const OptionalTensor& a_
                             });
   };
   if (format::description_of(b.parts().format).byte_tokens == DType::int8) {
-    const ConstMatrix bytes = call.int8({"a", "codes"}, a);
-    ConstInt8Rows tokens{bytes, call.column({"a", "scales"}, a_scales, a.sizes())};
-    if (a_sums) tokens.sums = call.column({"a", "sums"}, *a_sums, a.sizes());
-    return finish(tokens);
+    return finish(call.int8_rows("a", a, a_scales, a_sums));
   }
   ConstQuantized tokens = call.quantized("a", a, a_scales, {a_block_rows, a_block_cols});
   if (crosses_matrices(a.sizes(), tokens.block)) {

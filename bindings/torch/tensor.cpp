@@ -194,12 +194,10 @@ Matrix Call::int8(const Name& name, const Tensor& tensor) {
   return view(name, tensor, DType::int8);
 }
 
-ConstMatrix Call::dense_int8(const Name& name, const Tensor& tensor) {
-  check_axes(name, tensor, 2, 2);
-  Matrix matrix = int8(name, tensor);
-  if (matrix.rows == 1) matrix.row_stride = matrix.cols;
-  if (matrix.row_stride == matrix.cols && has_aligned_rows(matrix, 16)) return matrix;
-  return {copy(tensor).data_ptr(), DType::int8, matrix.rows, matrix.cols};
+ConstMatrix Call::dense(const Tensor& tensor, Matrix view) {
+  if (view.rows == 1) view.row_stride = view.cols;
+  if (view.row_stride == view.cols && has_aligned_rows(view, 16)) return view;
+  return {copy(tensor).data_ptr(), view.dtype, view.rows, view.cols};
 }
 
 Matrix Call::column(const Name& name, const Tensor& tensor, Sizes codes) {
@@ -217,6 +215,12 @@ Matrix Call::column(const Name& name, const Tensor& tensor, Sizes codes) {
     return {copy(tensor).data_ptr(), matrix.dtype, rows, 1};
   }
   return {matrix.data, matrix.dtype, rows, 1, matrix.col_stride};
+}
+
+ConstInt8Rows Call::int8_rows(std::string_view name, const Tensor& codes, const Tensor& scales,
+                              const std::optional<Tensor>& sums) {
+  return {int8({name, "codes"}, codes), column({name, "scales"}, scales, codes.sizes()),
+          sums ? column({name, "sums"}, *sums, codes.sizes()) : Matrix{}};
 }
 
 Matrix Call::indices(const Name& name, const Tensor& tensor) {

@@ -84,11 +84,13 @@ class Call {
 
   Matrix int8(const Name& name, const Tensor& tensor);
 
-  /// A matrix that is contiguous from a multiple of 16 bytes, copied if it has to be.
-  ConstMatrix dense_int8(const Name& name, const Tensor& tensor);
+  /// A tensor's view if that is contiguous from a multiple of 16 bytes, or else a copy's.
+  ConstMatrix dense(const Tensor& tensor, Matrix view);
 
   /// One floating-point value for each row of `codes`, with or without a last axis of 1.
   Matrix column(const Name& name, const Tensor& tensor, Sizes codes);
+  ConstInt8Rows int8_rows(std::string_view name, const Tensor& codes, const Tensor& scales,
+                          const std::optional<Tensor>& sums);
   Matrix indices(const Name& name, const Tensor& tensor);
   Experts experts(std::string_view name, const Tensor& codes, const Tensor& scales,
                   const Block& block, DType dtype = DType::fp8);

@@ -18,23 +18,41 @@ const format::Description& description_at(std::string_view name, std::int64_t fo
   return format::kDescriptions.at(index);
 }
 
-Weight packed_matrix(Call& call, std::string_view name, const WeightArguments& given) {
+/// With 3 axes it is a stack, whose tensors all have a first axis for the experts.
+Weight packed_weight(Call& call, std::string_view name, const WeightArguments& given,
+                     std::int64_t axes) {
+  const bool is_stack = axes == 3;
+  const auto bytes = [&](std::string_view member, const Tensor& tensor) {
+    check_axes({name, member}, tensor, axes, axes);
+    if (is_stack) {
+      check_sizes({name, member}, tensor, {given.codes.size(0), tensor.size(1), tensor.size(2)});
+    }
+    ConstMatrix first = call.dense(tensor, call.int8({name, member}, tensor));
+    first.rows = tensor.size(axes - 2);
+    return first;
+  };
   const auto for_each_channel = [&](std::string_view member, const Tensor& tensor) {
-    check_sizes({name, member}, tensor, {given.codes.size(0)});
-    return call.floats({name, member}, tensor);
+    check_sizes({name, member}, tensor, given.codes.sizes().slice(0, axes - 1));
+    const Matrix view = call.floats({name, member}, tensor);
+    ConstMatrix first = is_stack ? call.dense(tensor, view) : view;
+    first.rows = 1;
+    return first;
   };
   if (!given.zeros) ops::refuse({name, "zeros"}, "expected a tensor, got None");
-  Int4Weight weight{.packed = call.dense_int8({name, "packed"}, given.codes),
-                    .scales = for_each_channel("scales", given.scales),
-                    .rows = given.rows,
-                    .cols = given.cols};
+  Int4Weight first{.packed = bytes("packed", given.codes),
+                   .scales = for_each_channel("scales", given.scales),
+                   .rows = given.rows,
+                   .cols = given.cols};
   if (given.group_scales) {
-    weight.group_scales = call.dense_int8({name, "group_scales"}, *given.group_scales);
-    weight.group_zeros = call.dense_int8({name, "group_zeros"}, *given.zeros);
+    first.group_scales = bytes("group_scales", *given.group_scales);
+    first.group_zeros = bytes("group_zeros", *given.zeros);
   } else {
-    weight.zeros = for_each_channel("zeros", *given.zeros);
+    first.zeros = for_each_channel("zeros", *given.zeros);
   }
-  return Weight::qserve(weight);
+  const Weight weight = Weight::qserve(first);
+  if (!is_stack) return weight;
+  return weight.stacked(given.codes.size(0), first.packed.rows * first.packed.cols,
+                        first.packed.rows);
 }
 
 /// The codes are records, and the scales are the channels'.
@@ -90,7 +108,7 @@ std::string WeightArguments::schema(const std::string& name) {
 Weight WeightArguments::matrix(Call& call, std::string_view name) const {
   const format::Description& description = description_at(name, format);
   if (description.has_records) return repacked_matrix(call, name, *this);
-  if (description.is_packed()) return packed_matrix(call, name, *this);
+  if (description.is_packed()) return packed_weight(call, name, *this, 2);
   const ConstQuantized matrix = call.quantized(name, codes, scales, block, description.stored);
   check_axes({name}, codes, 2, 2);
   return ops::in_rows(static_cast<Format>(format), matrix);
@@ -99,9 +117,7 @@ Weight WeightArguments::matrix(Call& call, std::string_view name) const {
 Weight WeightArguments::stack(Call& call, std::string_view name) const {
   const format::Description& description = description_at(name, format);
   if (description.has_records) return repacked_stack(call, name, *this);
-  if (description.is_packed()) {
-    ops::refuse({name}, "expected experts in a format that can be stacked, got ", description.name);
-  }
+  if (description.is_packed()) return packed_weight(call, name, *this, 3);
   const Experts experts = call.experts(name, codes, scales, block, description.stored);
   return ops::in_rows(static_cast<Format>(format), experts.first)
       .stacked(experts.count, experts.code_stride, experts.scale_stride);

@@ -58,18 +58,24 @@ std::size_t grouped_matmul_workspace_bytes(const ConstMatrix& a, const Weight& b
 std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Weight& b,
                                            const GroupedOptions& options = {},
                                            const Context& context = {});
+std::size_t grouped_matmul_workspace_bytes(const ConstInt8Rows& a, const Weight& b,
+                                           const GroupedOptions& options = {},
+                                           const Context& context = {});
 std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Experts& b,
                                            const GroupedOptions& options = {},
                                            const Context& context = {});
 
 /// `out[rows of e] = a[rows of e] * b[e]^T`, in bf16, fp16 or fp32. Rows of no expert may hold
 /// anything, and their results are not written. Unquantised `a` is multiplied as it is. Quantised
-/// `a` needs FP8 experts, and blocks that are one row high and as wide as theirs. The contents and
-/// alignment of `workspace` do not matter.
+/// `a` must suit the experts as it does in `matmul`, in blocks that are one row high. The contents
+/// and alignment of `workspace` do not matter.
 void grouped_matmul(const ConstMatrix& a, const Weight& b, const Groups& groups, const Matrix& out,
                     std::span<std::byte> workspace, const GroupedOptions& options = {},
                     const Context& context = {});
 void grouped_matmul(const ConstQuantized& a, const Weight& b, const Groups& groups,
+                    const Matrix& out, std::span<std::byte> workspace,
+                    const GroupedOptions& options = {}, const Context& context = {});
+void grouped_matmul(const ConstInt8Rows& a, const Weight& b, const Groups& groups,
                     const Matrix& out, std::span<std::byte> workspace,
                     const GroupedOptions& options = {}, const Context& context = {});
 void grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& groups,
@@ -81,6 +87,9 @@ std::string explain_grouped_matmul(const ConstMatrix& a, const Weight& b, const 
                                    const Matrix& out, const GroupedOptions& options = {},
                                    const Context& context = {});
 std::string explain_grouped_matmul(const ConstQuantized& a, const Weight& b, const Groups& groups,
+                                   const Matrix& out, const GroupedOptions& options = {},
+                                   const Context& context = {});
+std::string explain_grouped_matmul(const ConstInt8Rows& a, const Weight& b, const Groups& groups,
                                    const Matrix& out, const GroupedOptions& options = {},
                                    const Context& context = {});
 std::string explain_grouped_matmul(const ConstQuantized& a, const Experts& b, const Groups& groups,

@@ -49,6 +49,7 @@ struct MoeOptions {
   std::int64_t first_expert = 0;  ///< The id of the first local expert.
   GroupedOptions matmul{};
   /// For both products. Left out, a `Weight` permits its own type and `Experts` always take FP8.
+  /// Of integer weights, only QServe's use a permission for INT8.
   std::optional<InputFormat> input_format{};
   Gate gate{};
   /// `[E, N]` for each product, in bf16, fp16 or fp32, and in the order of its weight's rows.

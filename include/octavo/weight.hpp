@@ -51,6 +51,7 @@ class Weight {
                          const ConstRepacked& repacked);
 
   /// `count` experts, of which this is the first. The strides count elements from one to the next.
+  /// QServe's zeros take `scale_stride` too, and its experts' groups must follow each other.
   Weight stacked(std::int64_t count, std::int64_t code_stride, std::int64_t scale_stride) const;
 
   // These two are not part of the interface.

@@ -84,9 +84,9 @@ def _fake_rms_norm(
 
 def _fake_grouped(a: Tensor, scales: Tensor | None, *rest: Any) -> Tensor | None:
     inputs, usual = ("a", a.dtype) if scales is None else ("a.codes", torch.bfloat16)
-    names = f"{inputs} a.scales _ _ {_weight_names('b')} out counts starts offsets row_ids"
+    names = f"{inputs} a.scales a.sums _ _ {_weight_names('b')} out counts starts offsets row_ids"
     _check_devices(names, a, scales, *rest)
-    return _new_product(a, _channels(*rest[2:]), rest[11], usual)
+    return _new_product(a, _channels(*rest[3:]), rest[12], usual)
 
 
 def _fake_moe_checks(*arguments: Any) -> None:

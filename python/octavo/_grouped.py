@@ -6,16 +6,17 @@ from torch import Tensor
 from octavo import _native
 from octavo._arguments import check_tensors, claim, wrong_type
 from octavo._gather import gathered_groups
-from octavo._operands import weight_arguments
+from octavo._int8 import Int8Rows
+from octavo._operands import AnyWeight, weight_arguments
 from octavo._quantize import QuantizedTensor
-from octavo._weight import FourBitWeight, Weight
+from octavo._weight import FourBitWeight
 
 _Groups = tuple[Tensor | None, ...]
 
 
 def grouped_matmul(
-    a: QuantizedTensor | Tensor,
-    b: Weight | QuantizedTensor,
+    a: QuantizedTensor | Int8Rows | Tensor,
+    b: AnyWeight,
     *,
     counts: Tensor | None = None,
     starts: Tensor | None = None,
@@ -32,8 +33,8 @@ def grouped_matmul(
     no expert may hold anything, and their results are not written.
 
     Args:
-        a: FP8 rows for FP8 experts, or a plain tensor for any. That is multiplied as it is, and the
-            result has its type unless `out_dtype` or `out` says otherwise.
+        a: Quantised rows that suit the experts as in `matmul`, or a plain tensor. That is
+            multiplied as it is, and the result has its type unless `out_dtype` or `out` is given.
         counts, starts: Expert `e` has `counts[e]` rows of `a[M, K]`, from `starts[e]` on.
         counts: Alone, expert `e` has the first `counts[e]` rows of `a[e]` in `[E, capacity, K]`.
         offsets: The `E + 1` rows at which the experts begin and end. A leading 0 may be left out.
@@ -52,8 +53,8 @@ def grouped_matmul(
 
 
 def explain_grouped_matmul(
-    a: QuantizedTensor | Tensor,
-    b: Weight | QuantizedTensor,
+    a: QuantizedTensor | Int8Rows | Tensor,
+    b: AnyWeight,
     *,
     counts: Tensor | None = None,
     starts: Tensor | None = None,
@@ -73,13 +74,17 @@ def explain_grouped_matmul(
 
 
 def grouped_arguments(a: object, b: object, groups: _Groups = ()) -> tuple[object, ...]:
+    if isinstance(a, Int8Rows):
+        return a.codes, a.scales, a.sums, 1, 1, *weight_arguments("b", b)
     if not isinstance(a, (Tensor, QuantizedTensor)):
-        raise wrong_type("a", "a QuantizedTensor, as octavo.quantize returns, or a tensor", a)
+        raise wrong_type(
+            "a", "a QuantizedTensor, as octavo.quantize returns, Int8Rows or a tensor", a
+        )
     if isinstance(b, FourBitWeight):
         a = gathered_groups(a, b, groups)
     if isinstance(a, Tensor):
-        return a, None, 1, 1, *weight_arguments("b", b)
-    return a.codes, a.scales, *a.block, *weight_arguments("b", b)
+        return a, None, None, 1, 1, *weight_arguments("b", b)
+    return a.codes, a.scales, None, *a.block, *weight_arguments("b", b)
 
 
 def _groups(

@@ -12,14 +12,15 @@ from octavo._arguments import wrong_type
 from octavo._four_bit.records import repack
 from octavo._four_bit.slicing import select_columns, select_rows
 from octavo._four_bit.stored import as_bits
-from octavo._int4.slicing import int4_channels, int4_columns
+from octavo._int4.layout import GROUP
+from octavo._int4.slicing import int4_channels, int4_columns, int4_experts
 from octavo._int4.weight import Int4Weight
 from octavo._matmul import linear
 from octavo._operands import AnyWeight
-from octavo._regrid import BlockScaled, joined, pieces
+from octavo._regrid import joined, pieces
 from octavo._weight import FourBitWeight
 from octavo.nn import QuantizedExperts, QuantizedLinear
-from octavo.nn._experts import BiasedExperts, experts_of
+from octavo.nn._any_experts import experts_of
 from octavo.nn._linear import linear_of
 
 __all__ = ["column_parallel", "expert_parallel", "row_parallel", "shard"]
@@ -78,9 +79,7 @@ def row_parallel(
     """
     place = _place_in(group)
     if isinstance(layer, QuantizedExperts):
-        gate_up, down = layer.quantized
-        shares = shard(gate_up, 1, *place, parts=1 + layer.gated), shard(down, 2, *place)
-        return _SummedExperts(layer, *shares, layer.first_expert, group)
+        return _SummedExperts(_share_of_width(layer, *place), group)
     if not isinstance(layer, QuantizedLinear):
         raise wrong_type("layer", "a layer from octavo.nn", layer)
     share = linear_of(shard(layer.quantized, 1, *place), layer.bias, layer.input_format)
@@ -98,14 +97,66 @@ def expert_parallel(
         raise ValueError(f"layer: expected at least {world_size} experts, got {layer.num_experts}")
     share = torch.arange(layer.num_experts).tensor_split(world_size)[rank]
     gate_up, down = (_experts_in(weight, share.to(weight.device)) for weight in layer.quantized)
-    return _SummedExperts(layer, gate_up, down, layer.first_expert + int(share[0]), group)
+    biases = [None if bias is None else bias[share] for bias in layer.biases]
+    first_expert = layer.first_expert + int(share[0])
+    return _SummedExperts(_experts_like(layer, gate_up, down, biases, first_expert), group)
 
 
-def _experts_in(x: BlockScaled, experts: Tensor) -> BlockScaled:
+def _experts_in(x: AnyWeight, experts: Tensor) -> AnyWeight:
     if isinstance(x, FourBitWeight):
         return FourBitWeight.over(repack(select_rows(x.stored(), 0, experts)))
+    if isinstance(x, Int4Weight):
+        return int4_experts(x, experts)
     codes = as_bits(x.codes)[experts].view(x.codes.dtype)
     return replace(x, codes=codes, scales=x.scales[experts])
+
+
+def _share_of_width(layer: QuantizedExperts, rank: int, world_size: int) -> QuantizedExperts:
+    (gate_up, down), (gate_up_bias, down_bias) = layer.quantized, layer.biases
+    parts, width = 2 if layer.gate.layout == "halves" else 1, down.shape[-1]
+    if isinstance(gate_up, Int4Weight) and isinstance(down, Int4Weight):
+        first, end = _whole_groups(width, rank, world_size)
+        rows = _rows_for(first, end, gate_up, width, parts)
+        gate_up, down = int4_channels(gate_up, rows), int4_columns(down, first, end)
+    else:
+        first, end = rank * width // world_size, (rank + 1) * width // world_size
+        down = shard(down, 2, rank, world_size)
+        rows = _rows_for(first, end, gate_up, width, parts)
+        gate_up = shard(gate_up, 1, rank, world_size, parts=parts)
+    biases = [
+        None if gate_up_bias is None else gate_up_bias[:, rows],
+        down_bias if rank == 0 else None,  # The sum must hold it once.
+    ]
+    return _experts_like(layer, gate_up, down, biases, layer.first_expert)
+
+
+def _whole_groups(width: int, rank: int, world_size: int) -> tuple[int, int]:
+    """Where a rank's share of QServe's groups begins and ends, as they cannot be cut."""
+    groups = -(-width // GROUP)
+    if groups < world_size:
+        raise ValueError(f"layer: expected at least {world_size} groups of {GROUP}, got {groups}")
+    first, end = (each * groups // world_size * GROUP for each in (rank, rank + 1))
+    return first, min(end, width)
+
+
+def _rows_for(first: int, end: int, gate_up: AnyWeight, width: int, parts: int) -> Tensor:
+    """The rows that make these hidden values."""
+    rows = torch.arange(gate_up.shape[1], device=gate_up.device)
+    return rows.view(parts, width, -1)[:, first:end].flatten()
+
+
+def _experts_like(
+    whole: QuantizedExperts,
+    gate_up: AnyWeight,
+    down: AnyWeight,
+    biases: list[Tensor | None],
+    first_expert: int,
+) -> QuantizedExperts:
+    return experts_of(
+        gate_up, down, gate=whole.gate, limit=whole.limit, gate_up_bias=biases[0],
+        down_bias=biases[1], first_expert=first_expert, activation=whole.activation,
+        input_format=whole.input_format,
+    )  # fmt: skip
 
 
 def _place_in(group: "dist.ProcessGroup | None") -> tuple[int, int]:
@@ -126,12 +177,12 @@ def _shard_repacked(
 
 
 def _shard_packed(x: Int4Weight, dim: int, rank: int, world_size: int, parts: int) -> Int4Weight:
-    if dim == -2:
-        channels = torch.arange(x.shape[0], device=x.device)
-        return int4_channels(x, _share(channels, rank, world_size, parts))
+    if dim < -1:
+        index = _share(torch.arange(x.shape[dim], device=x.device), rank, world_size, parts)
+        return int4_channels(x, index) if dim == -2 else int4_experts(x, index)
     if parts > 1:
         raise ValueError(f"parts: expected 1 for an Int4Weight's last axis, got {parts}")
-    width = x.shape[1] // world_size
+    width = x.shape[-1] // world_size
     return int4_columns(x, rank * width, (rank + 1) * width)
 
 
@@ -157,24 +208,13 @@ class _SummedLinear(torch.nn.Module):
 
 
 class _SummedExperts(torch.nn.Module):
-    def __init__(
-        self,
-        whole: QuantizedExperts,
-        gate_up: BlockScaled,
-        down: BlockScaled,
-        first_expert: int,
-        group: "dist.ProcessGroup | None",
-    ) -> None:
-        if isinstance(whole, BiasedExperts):
-            raise ValueError("layer: expected experts with no biases, got ones that have them")
+    def __init__(self, share: QuantizedExperts, group: "dist.ProcessGroup | None") -> None:
         super().__init__()
-        self.share = experts_of(
-            gate_up, down, limit=whole.limit, first_expert=first_expert,
-            activation=whole.activation, input_format=whole.input_format,
-        )  # fmt: skip
-        self._group = group
+        self.share, self._group = share, group
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        total: Tensor = self.share(hidden_states, top_k_index, top_k_weights)
+        total: Tensor = self.share(
+            hidden_states, top_k_index, top_k_weights, out_dtype=torch.float32
+        )
         dist.all_reduce(total, group=self._group)
-        return total
+        return total.to(hidden_states.dtype)

@@ -62,6 +62,19 @@ OCTAVO_HOST_DEVICE BasicQuantized<Memory> slice_rows(const BasicQuantized<Memory
           matrix.block};
 }
 
+/// One of a stack's matrices, which lie `stride` elements apart. Null data stays null.
+OCTAVO_HOST_DEVICE ConstMatrix of_expert(ConstMatrix first, int expert, std::int64_t stride) {
+  if (first.data != nullptr) {
+    first.data = static_cast<const std::byte*>(first.data) + expert * stride * size_of(first.dtype);
+  }
+  return first;
+}
+
+/// For matrices that follow each other.
+OCTAVO_HOST_DEVICE ConstMatrix of_expert(const ConstMatrix& first, int expert) {
+  return of_expert(first, expert, first.rows * first.row_stride);
+}
+
 OCTAVO_HOST_DEVICE ConstMatrix transposed(const ConstMatrix& matrix) {
   return {matrix.data, matrix.dtype,      matrix.cols,
           matrix.rows, matrix.col_stride, matrix.row_stride};

@@ -11,14 +11,12 @@ namespace octavo {
 namespace {
 
 Tokens check_inputs(const ConstQuantized& a, const Weights& b) {
-  if (const auto& description = format::description_of(b.format);
-      description.byte_tokens != DType::fp8) {
-    ops::refuse({"a"}, "expected unquantised values for ", description.name, " experts, got codes");
-  }
   const Tokens tokens = ops::check_tokens(a, b);
   ops::check_row_blocks({"a", "block"}, a.block);
   return tokens;
 }
+
+Tokens check_inputs(const ConstInt8Rows& a, const Weights& b) { return ops::check_tokens(a, b); }
 
 Tokens check_inputs(const ConstMatrix& a, const Weights& b) {
   ops::check_floats({"a"}, a);
@@ -44,6 +42,7 @@ void check_apart(const ops::NamedMatrix& written, const Problem& problem) {
       written.name, written.matrix,
       {{{"a", problem.operands().has_quantized_tokens() ? "codes" : ""}, problem.a.codes},
        {{"a", "scales"}, problem.a.scales},
+       {{"a", "sums"}, problem.a.sums},
        {ops::values_name(problem.groups), problem.groups.values},
        {{"starts"}, problem.groups.starts}});
   ops::check_apart(written, "b", problem.b);
@@ -96,6 +95,11 @@ std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Weight
   return workspace_bytes(plan_for(check_operands(a, b, options), context));
 }
 
+std::size_t grouped_matmul_workspace_bytes(const ConstInt8Rows& a, const Weight& b,
+                                           const GroupedOptions& options, const Context& context) {
+  return workspace_bytes(plan_for(check_operands(a, b, options), context));
+}
+
 std::size_t grouped_matmul_workspace_bytes(const ConstQuantized& a, const Experts& b,
                                            const GroupedOptions& options, const Context& context) {
   return workspace_bytes(plan_for(check_operands(a, ops::weight_of(b), options), context));
@@ -108,6 +112,12 @@ void grouped_matmul(const ConstMatrix& a, const Weight& b, const Groups& groups,
 }
 
 void grouped_matmul(const ConstQuantized& a, const Weight& b, const Groups& groups,
+                    const Matrix& out, std::span<std::byte> workspace,
+                    const GroupedOptions& options, const Context& context) {
+  run(check_grouped(a, b, groups, out, options), workspace, context);
+}
+
+void grouped_matmul(const ConstInt8Rows& a, const Weight& b, const Groups& groups,
                     const Matrix& out, std::span<std::byte> workspace,
                     const GroupedOptions& options, const Context& context) {
   run(check_grouped(a, b, groups, out, options), workspace, context);
@@ -126,6 +136,12 @@ std::string explain_grouped_matmul(const ConstMatrix& a, const Weight& b, const 
 }
 
 std::string explain_grouped_matmul(const ConstQuantized& a, const Weight& b, const Groups& groups,
+                                   const Matrix& out, const GroupedOptions& options,
+                                   const Context& context) {
+  return describe(plan_for(check_grouped(a, b, groups, out, options), context));
+}
+
+std::string explain_grouped_matmul(const ConstInt8Rows& a, const Weight& b, const Groups& groups,
                                    const Matrix& out, const GroupedOptions& options,
                                    const Context& context) {
   return describe(plan_for(check_grouped(a, b, groups, out, options), context));

@@ -64,10 +64,13 @@ std::int64_t Moe::batch_size() const {
 DType Moe::input_type(Projection projection, std::optional<InputFormat> format,
                       Unasked unasked) const {
   const DType plain = has_codes(whole_.x) ? DType::bf16 : whole_.x.codes.dtype;
-  // The layer's steps have no INT8 quantiser, and a permission need not be used.
-  if (permitted_type(format, projection.weights) != DType::fp8) return plain;
+  const std::optional<DType> narrow = permitted_type(format, projection.weights);
+  if (!narrow || projection.weights.cols == 0) return plain;
+  // INT8 inputs take a launch of their own. Only packed weights, which have no other tuned kernel,
+  // repay that.
+  if (narrow == DType::int8 && !projection.operands().description().is_packed()) return plain;
   const bool is_promised = unasked == Unasked::quantize && !format;
-  if (is_promised || !is_gpu(target_.backend)) return DType::fp8;
+  if (is_promised || !is_gpu(target_.backend)) return *narrow;
   MoeProblem batch = batch_at(0);
   if (batch.batch_invariant) {
     batch.x.codes.rows = kMiddlingRowsPerExpert * batch.choices.experts;
@@ -77,7 +80,7 @@ DType Moe::input_type(Projection projection, std::optional<InputFormat> format,
     projection.inputs = type;
     return MoeInSteps(batch, target_).microseconds(projection);
   };
-  return microseconds(DType::fp8) <= microseconds(plain) ? DType::fp8 : plain;
+  return microseconds(*narrow) <= microseconds(plain) ? *narrow : plain;
 }
 
 MoeProblem Moe::batch_at(std::int64_t first) const {

@@ -27,7 +27,15 @@ class Product {
                  .out = {nullptr, product_type(layer), layer.rows(), projection.weights.rows},
                  .bias = {},
                  .batch_invariant = layer.batch_invariant,
-                 .max_sms = layer.max_sms} {}
+                 .max_sms = layer.max_sms} {
+    if (projection.inputs != DType::int8) return;
+    // The steps write no INT8, so they leave floats for a quantiser.
+    integers_ = {inputs_.codes, inputs_.scales};
+    if (projection.weights.zeros.data != nullptr) {
+      problem_.a.sums = integers_.sums = carver.packed_floats(layer.rows(), 1);
+    }
+    inputs_ = carver.inputs(product_type(layer), layer.rows(), projection.weights);
+  }
 
   void place_results(Carver& carver) {
     problem_.out = carver.matrix(problem_.out.dtype, problem_.m(), problem_.n());
@@ -40,6 +48,10 @@ class Product {
 
   void run(const SortedChoices& choices, const Target& target, const Context& context,
            std::byte* workspace) const {
+    if (!is_empty(integers_.codes)) {
+      run_step(Int8Step<ConstMatrix>{inputs_.codes, integers_, Int8Options{}.floor}, target,
+               context);
+    }
     Problem problem = problem_;
     problem.groups = Groups::offsets({choices.offsets, DType::int32, 1, choices.experts + 1});
     run_plan(problem, plan(target), context, workspace);
@@ -47,6 +59,7 @@ class Product {
 
  private:
   Quantized inputs_;
+  Int8Rows integers_{};
   Problem problem_;
 };
 

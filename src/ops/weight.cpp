@@ -38,14 +38,14 @@ namespace ops {
 namespace {
 
 constexpr int kPackCols = 128;  // Packed weights are padded to this, and their groups are as wide.
+constexpr int kPackAlignment = 16;
 
 void check_bytes(const Name& name, const ConstMatrix& matrix, std::int64_t rows,
                  std::int64_t cols) {
-  constexpr int kAlignment = 16;
   check_typed(name, matrix, DType::int8);
   check_shape(name, matrix, rows, cols);
-  if (!is_empty(matrix) && !has_aligned_rows(matrix, kAlignment)) {
-    refuse(name, "expected contiguous rows that start on multiples of ", kAlignment,
+  if (!is_empty(matrix) && !has_aligned_rows(matrix, kPackAlignment)) {
+    refuse(name, "expected contiguous rows that start on multiples of ", kPackAlignment,
            " bytes, got strides [", matrix.row_stride, ", ", matrix.col_stride, "] from ",
            matrix.data);
   }
@@ -72,6 +72,10 @@ Weights check_packs(std::string_view name, Weights weights) {
   if (!is_empty(weights.codes) && weights.codes.row_stride != row_bytes) {
     refuse({name, "packed"}, "expected a row stride of ", row_bytes, ", got ",
            weights.codes.row_stride);
+  }
+  if (weights.code_stride % kPackAlignment != 0) {
+    refuse({name, "packed"}, "expected experts that start on multiples of ", kPackAlignment,
+           " bytes, got a stride of ", weights.code_stride);
   }
   check_each_channel({name, "scales"}, weights.scales, n);
   if (is_given(weights.zeros)) {
@@ -125,16 +129,15 @@ Weights check_matrix(std::string_view name, const Weight& weight) {
 Weights check_stack(std::string_view name, const Weight& weight) {
   Weights weights = weight.parts();
   if (!weights.is_stack) refuse({name}, "expected a stack of experts, got one matrix");
-  if (const auto& description = format::description_of(weights.format);
-      description.is_packed() && !description.has_records) {
-    refuse({name}, "expected experts in a format that can be stacked, got ", description.name);
-  }
   if (weights.experts < 0 || weights.experts > plan::kMaxExperts) {
     refuse({name}, "expected at most ", plan::kMaxExperts, " experts, got ", weights.experts);
   }
   if (weights.experts == 0) {  // There is a shape to check, but no data, and none will be read.
     alignas(16) static constexpr float kStandIn = 0;
     weights.codes.data = weights.scales.data = &kStandIn;
+    for (ConstMatrix* each : {&weights.zeros, &weights.group_scales, &weights.group_zeros}) {
+      if (!is_empty(*each)) each->data = &kStandIn;
+    }
   }
   return check_first(name, weights);
 }
@@ -150,14 +153,17 @@ void check_apart(const NamedMatrix& written, std::string_view name, const Weight
   const auto whole = [&](const ConstMatrix& first, std::int64_t stride) {
     return weights.is_stack ? span_of(first, weights.experts, stride) : first;
   };
+  const auto following = [&](const ConstMatrix& first) {
+    return whole(first, first.rows * first.row_stride);
+  };
   const bool is_packed = format::description_of(weights.format).is_packed();
   check_writable(
       written.name, written.matrix,
       {{{name, is_packed ? "packed" : "codes"}, whole(weights.codes, weights.code_stride)},
        {{name, "scales"}, whole(weights.scales, weights.scale_stride)},
-       {{name, "group_scales"}, weights.group_scales},
-       {{name, "group_zeros"}, weights.group_zeros},
-       {{name, "zeros"}, weights.zeros}});
+       {{name, "group_scales"}, following(weights.group_scales)},
+       {{name, "group_zeros"}, following(weights.group_zeros)},
+       {{name, "zeros"}, whole(weights.zeros, weights.scale_stride)}});
 }
 
 }  // namespace ops

@@ -61,10 +61,14 @@ struct Problem {
     part.b.experts = 1;
     part.a.codes = slice_rows(a.codes, group.first_row, group.rows);
     part.a.scales = slice_rows(a.scales, group.first_row, group.rows);
+    part.a.sums = slice_rows(a.sums, group.first_row, group.rows);
     part.out = slice_rows(out, group.first_row, group.rows);
     if (k() > 0) {
-      part.b.codes.data = element<std::byte>(b.codes, 0, 0) + group.expert * b.code_stride;
-      part.b.scales.data = element<float>(b.scales, 0, 0) + group.expert * b.scale_stride;
+      part.b.codes = of_expert(b.codes, group.expert, b.code_stride);
+      part.b.scales = of_expert(b.scales, group.expert, b.scale_stride);
+      part.b.zeros = of_expert(b.zeros, group.expert, b.scale_stride);
+      part.b.group_scales = of_expert(b.group_scales, group.expert);
+      part.b.group_zeros = of_expert(b.group_zeros, group.expert);
     }
     return part;
   }

@@ -139,6 +139,55 @@ TEST_P(GroupedApi, RunsALayerOfStacksOnUnquantisedInputs) {
   EXPECT_EQ(load(out, 1, 127), 0.5F * 32 * 32 * 128);
 }
 
+TEST_P(GroupedApi, RunsALayerWithEveryOptionInPlace) {
+  const Matrix x = filled(DType::bf16, 2, 128, [](int) { return 0.25; });
+  const Routing routing{indices({2, 1, 0, 3}, 2),
+                        filled(DType::fp32, 2, 2, [](int) { return 0.5; })};
+  const Weight experts = int8_experts(2, 128, 128);
+  const MoeOptions options{
+      .gate = {.function = Gate::Function::relu2, .layout = Gate::Layout::ungated},
+      .gate_up_bias = filled(DType::fp16, 2, 128, [](int expert) { return -14 - 14 * expert; }),
+      .down_bias = filled(DType::fp32, 2, 128, [](int expert) { return 64 * expert; }),
+      .expert_map = indices({0, -1, 1}),
+      .weights_on_input = true,
+      .scale = 0.25};
+  const auto workspace =
+      take(moe_workspace_bytes(x, routing, experts, experts, options, context()), 5);
+  moe(x, routing, experts, experts, x, workspace, options, context());
+  synchronize();
+  EXPECT_EQ(load(x, 0, 0), 0.25F * (4 * 4 * 128 * 2 + 64));
+  EXPECT_EQ(load(x, 1, 127), 0.25F * (2 * 2 * 128));
+}
+
+TEST_P(GroupedApi, LeavesTheResultsOfQuantisedTokensUncombined) {
+  const ConstQuantized x = quantized_rows(1, 128, {1, 128}, [](int) { return 0.25; });
+  const Routing routing{indices({7, 1}), filled(DType::bf16, 1, 2, [](int) { return 0.5; })};
+  const auto stack = [&](std::int64_t n) {
+    const Experts each = experts(2, n, 128);
+    return Weight::fp8(each.first).stacked(each.count, each.code_stride, each.scale_stride);
+  };
+  const Weight gate_up = stack(256);
+  const Weight down = stack(128);
+  const Matrix out = matrix(DType::fp32, 2, 128);
+  const MoeOptions options{.input_format = InputFormat::none, .combine = false};
+  const auto workspace =
+      take(moe_workspace_bytes(x, routing, gate_up, down, options, context()), 1);
+  moe(x, routing, gate_up, down, out, workspace, options, context());
+  synchronize();
+  EXPECT_EQ(load(out, 0, 0), 0);
+  EXPECT_EQ(load(out, 1, 127), 0.5F * 64 * 64 * 128 * 2);
+
+  const auto refused = [](const char* start) {
+    return testing::ThrowsMessage<InvalidArgument>(testing::StartsWith(start));
+  };
+  const ConstQuantized narrow = quantized_rows(1, 128, {1, 64}, [](int) { return 1; });
+  EXPECT_THAT([&] { moe(narrow, routing, gate_up, down, out, workspace, options, context()); },
+              refused("x.block: expected [1, 128]"));
+  const Weight integers = int8_experts(2, 256, 128);
+  EXPECT_THAT([&] { moe(x, routing, integers, down, out, workspace, options, context()); },
+              refused("x: expected unquantised values for int8 experts"));
+}
+
 INSTANTIATE_TEST_SUITE_P(Devices, GroupedApi, testing::Values(DeviceKind::cpu, DeviceKind::cuda));
 
 }  // namespace

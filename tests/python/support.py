@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from octavo import QuantizedTensor, Weight
+from octavo import Int4Weight, QuantizedTensor, Weight, dequantize
 from octavo._weight import FourBitWeight
 
 FP8 = torch.float8_e4m3fn
@@ -87,6 +87,8 @@ def input_width(weight):
 
 
 def values(x):
+    if isinstance(x, Int4Weight):
+        return dequantize(x).double()
     if isinstance(x, FourBitWeight):
         return four_bit_values(**stored_parts(x))
     return x.codes.double() * spread(x.scales.double(), x.block, x.shape)
@@ -183,3 +185,12 @@ class GuardedOutput:
         result = self.view.clone()
         assert not self.repair(), "something outside the output was written"
         self.view.copy_(result)
+
+
+def constant_weight(format, code, k, scales, device, block=None, dtype=torch.float16, **others):
+    """Every code is the same. The scales are a list for each channel, and bytes if of 8 bits."""
+    scales = torch.tensor(scales, dtype=dtype if format == "int4" else torch.uint8, device=device)
+    codes = nibbles(torch.full((*scales.shape[:-1], k), code, device=device))
+    types = {"zeros": torch.uint8, "global_scale": torch.float32, "g_idx": torch.int32}
+    others = {name: torch.tensor(x, dtype=types[name], device=device) for name, x in others.items()}
+    return Weight(format, codes, scales, block, **others)

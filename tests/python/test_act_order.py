@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from experts import LAYOUTS, Grouped, Layer, Unquantised
+from experts import GATES, LAYOUTS, Grouped, Layer, Unquantised
 from formats import FOUR_BIT, Data, FourBit
 from support import (
     assert_same_bits,
@@ -15,8 +15,6 @@ from support import (
     rebuilt,
     values,
 )
-
-UNQUANTISED = (False, False)
 
 
 def shuffled(weight, is_shared=False):
@@ -113,8 +111,20 @@ def test_wild_groups_stay_within_the_buffers(layout):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_moe(backend_device, dtype):
     layer = shuffled_layer(9, backend_device, hidden=200, width=72, dtype=dtype)
-    for options in ({}, {"limit": 1.0, "first_expert": 1}):
-        layer.assert_close(layer.run(**options), in_fp8=UNQUANTISED, **options)
+    layer.check()
+    layer.check(limit=1.0, first_expert=1)
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_moe_takes_every_option(device, gate):
+    layer = shuffled_layer(9, device, hidden=200, width=72, gate=gate, bias=torch.float16)
+    layer.ids[0, :2] = torch.tensor([-1, 9])
+    layer.check(expert_map=torch.tensor([4, -1, 0, 7, 1], device=device), scale=2.5)
+    layer.check(weights_on_input=True, combine=False, out_dtype=torch.float32)
+    x, want = layer.x.clone(), layer.run()
+    assert_same_bits(layer.run(out=layer.x), want)
+    layer.x = octavo.quantize(x)
+    layer.check()
 
 
 @pytest.mark.parametrize(("tokens", "choices"), [(0, 3), (4, 0)])
@@ -150,6 +160,9 @@ def test_bad_arguments_are_named():
         ("limit", 0),
         ("first_expert", -1),
         ("max_sms", -1),
+        ("down_bias", layer.x),
+        ("out", layer.x[1:]),
+        ("out_dtype", torch.int8),
     ]:
         with pytest.raises(ValueError, match=rf"^{name}\S*: expected"):
             octavo.moe(**good | {name: value})

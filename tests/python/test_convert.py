@@ -1,5 +1,6 @@
 import copy
 import gc
+import importlib
 import weakref
 from unittest import mock
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import octavo
+from octavo import Gate
 from tiny_models import (
     CONFIGS,
     SIZES,
@@ -94,15 +96,54 @@ def test_a_conv1d_has_a_scale_for_each_output_and_rows_that_run_along_k(form):
     assert layer.quantized.codes.stride() == (128, 1)
 
 
-def test_qwen3s_experts_run_through_moe():
-    model = octavo.convert(make("qwen3_moe"))
+@pytest.mark.parametrize("form", NEAR)
+def test_qwen3s_experts_run_through_moe(form):
+    model = octavo.convert(make("qwen3_moe"), form)
     with mock.patch("octavo.nn._experts.moe", wraps=octavo.moe) as moe:
         logits(model)
     assert moe.call_count == 2
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "kind", "gate", "limit"),
+    [
+        ("deepseek_v4", "DeepseekV4", "deepseek_v4", Gate(), 10),
+        ("gemma4", "Gemma4Text", "gemma4_text", Gate("gelu_tanh"), None),
+        ("nemotron_h", "NemotronH", "nemotron_h", Gate("relu2", "ungated"), None),
+        ("inkling2", "Inkling2", "inkling2_text", Gate(gate_cap=4, up_cap=25), None),
+        ("minimax_m3_vl", "MiniMaxM3VL", "minimax_m3_vl_text", Gate(alpha=1.702, up_offset=1), 7),
+    ],
+)
+def test_models_gates_need_no_activation(family, name, kind, gate, limit):
+    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    config = transformers.AutoConfig.for_model(kind)
+    for size in ("hidden_size", "intermediate_size", "moe_intermediate_size"):
+        setattr(config, size, 32)
+    for count in ("num_experts", "num_local_experts", "n_routed_experts"):
+        setattr(config, count, 2)
+    config._experts_implementation = "eager"
+    original = nn.ModuleDict({"experts": getattr(modeling, f"{name}Experts")(config)})
+    for stack in original.parameters():
+        nn.init.normal_(stack)
+    model = octavo.convert(copy.deepcopy(original), "int8")
+    assert (model.experts.gate, model.experts.limit, model.experts.activation) == (
+        gate,
+        limit,
+        None,
+    )
+    inputs = torch.randn(6, 32), torch.tensor([[1, 0]] * 6), torch.rand(6, 2)
+    got, want = model.experts(*inputs), twin(model, original).experts(*inputs)
+    assert (got - want).norm() < 1e-5 * want.norm()
+
+
+def test_a_state_dict_of_qserves_experts_is_saved_in_place_of_the_models(tmp_path):
+    model, other = (octavo.convert(make("mixtral"), "w4a8") for _ in range(2))
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert distance(octavo.from_pretrained(tmp_path, device="cpu"), other) == 0
+
+
 def test_experts_keep_an_activation_of_their_own_but_not_their_old_weights():
-    original = make("qwen3_moe", hidden_act="relu")
+    original = make("qwen3_moe", hidden_act="gelu")
     model = copy.deepcopy(original)
     old = weakref.ref(model.model.layers[0].mlp.experts.down_proj)
     octavo.convert(model)

@@ -60,11 +60,16 @@ GROUPED_FAULTS = {
     "a: expected bf16, fp16 or fp32, got Float8": lambda c: {"a": c["a"].codes},
     r"b: expected shape \[N, 64\] to match": lambda c: {"a": torch.zeros_like(c["out"])},
     "out: .* overlaps a$": lambda c: {"a": c["out"].view(-1)[:256].expand(11, -1)},
-    "a: expected unquantised values for int8 experts": lambda c: {
+    r"a\.codes: expected int8 for int8 weights, got fp8": lambda c: {
         "b": octavo.quantize_weight(c["b"].codes.float(), "int8")
     },
-    "b: expected experts in a format that can be stacked": lambda c: {
-        "b": octavo.quantize_int4(c["b"].codes[0].float())
+    r"b\.packed: expected 3 axes": lambda c: {"b": octavo.quantize_int4(c["b"].codes[0].float())},
+    r"a\.codes: expected fp8 for fp8 weights, got int8": lambda c: {
+        "a": octavo.quantize_int8(c["out"].new_ones(11, 256))
+    },
+    r"a\.sums: expected each row's sum": lambda c: {
+        "a": octavo.quantize_int8(c["out"].new_ones(11, 256)),
+        "b": octavo.quantize_int4(c["b"].codes.float(), None),
     },
 }
 
@@ -81,7 +86,7 @@ def test_grouped_matmul(device, complaint):
 
 MOE_FAULTS = {
     "x: expected bf16, fp16 or fp32, got Double": lambda c: {"x": c["x"].double()},
-    r"gate_up: expected shape \[N, 200\] to match": lambda c: {"x": c["x"][:, :200]},
+    r"gate_up: expected shape \[N, 200\] to match": lambda c: {"x": c["x"][:, :200], "out": None},
     r"expert_ids: expected shape \[4, 3\], got \[3, 3\]": lambda c: {
         "expert_ids": c["expert_ids"][1:]
     },
@@ -108,6 +113,36 @@ MOE_FAULTS = {
     r"down: expected 3 axes, got shape \[256, 128\]": lambda c: {
         "down": octavo.quantize_weight(c["down"].codes[0].float(), "int8")
     },
+    r"down: expected shape \[256, 256\], got \[256, 128\]": lambda c: {
+        "gate": octavo.Gate(layout="ungated")
+    },
+    r"gate\.alpha: expected a finite value": lambda c: {"gate": octavo.Gate(alpha=math.inf)},
+    r"gate\.up_offset: expected a finite": lambda c: {"gate": octavo.Gate(up_offset=math.nan)},
+    r"gate\.up_cap: expected a positive value": lambda c: {"gate": octavo.Gate(up_cap=-1.0)},
+    r"gate_up_bias: expected shape \[5, 256\], got \[4, 256\]": lambda c: {"gate_up_bias": c["x"]},
+    "down_bias: expected 2 axes": lambda c: {"down_bias": c["x"][0]},
+    "down_bias: expected bf16, fp16 or fp32, got Long": lambda c: {"down_bias": c["expert_ids"]},
+    "down_bias: expected a tensor on": lambda c: {"down_bias": c["x"].to("meta")},
+    "expert_map: expected int32 or int64": lambda c: {"expert_map": c["x"][0]},
+    "expert_map: expected 1 axes": lambda c: {"expert_map": c["expert_ids"]},
+    "expert_map: expected one row that is not empty": lambda c: {
+        "expert_map": c["expert_ids"][0, :0]
+    },
+    "first_expert: expected 0 beside an expert_map, got 1": lambda c: {
+        "expert_map": c["expert_ids"][0],
+        "first_expert": 1,
+    },
+    "scale: expected a finite value, got nan": lambda c: {"scale": math.nan},
+    r"x\.scales: expected shape \[4, 2\]": lambda c: {
+        "x": replace(octavo.quantize(c["x"]), scales=c["expert_weights"])
+    },
+    r"out: expected shape \[4, 3, 256\], got \[4, 256\]": lambda c: {"combine": False},
+    "out: expected torch.float16 as out_dtype asks": lambda c: {"out_dtype": torch.float16},
+    "out: expected a tensor on": lambda c: {"out": c["out"].to("meta")},
+    "out: .* overlaps x": lambda c: {"x": c["out"].view(torch.bfloat16)[:, :256]},
+    "out: .* overlaps expert_weights": lambda c: {"expert_weights": c["out"][:, :3]},
+    "out: .* overlaps down_bias": lambda c: {"down_bias": c["out"][0].expand(5, -1)},
+    "out: .* overlaps expert_map": lambda c: {"expert_map": c["out"][0].view(torch.int32)},
 }
 
 
@@ -116,8 +151,22 @@ def test_moe(device, complaint):
     layer = Layer(4, device)
     call = {"x": layer.x, "expert_ids": layer.ids, "expert_weights": layer.weights}
     call |= {"gate_up": layer.gate_up, "down": layer.down}
+    call["out"] = torch.full((4, 256), math.nan, device=device)
     with pytest.raises(ValueError, match=complaint):
         octavo.moe(**call | MOE_FAULTS[complaint](call))
+    assert call["out"].isnan().all()
+
+
+def test_moes_arguments_of_the_wrong_kind():
+    layer = Layer(4, "cpu")
+    with pytest.raises(TypeError, match=r"gate: expected an octavo\.Gate, got str"):
+        layer.run(gate="silu")
+    with pytest.raises(TypeError, match="expert_map: expected a tensor or None, got list"):
+        layer.run(expert_map=[0, 1])
+    with pytest.raises(ValueError, match=r"function: expected 'silu' or .* got 'gelu'"):
+        octavo.Gate("gelu")
+    with pytest.raises(ValueError, match=r"layout: expected 'halves' or .* got None"):
+        octavo.Gate(layout=None)
 
 
 SILU_FAULTS = {

@@ -143,21 +143,24 @@ def test_compressed_tensors_early_zeros_which_are_signed_and_not_packed(copy_of)
     assert distance(load(folder), want) == 0
 
 
-def test_experts_that_no_one_stack_holds_run_one_by_one(copy_of):
+def test_experts_that_no_one_stack_holds_are_dequantised(copy_of):
     folder = copy_of("gptq-act-order-experts")
-    g_idx = f"{EXPERT}.g_idx"
+    before, g_idx = load(folder).model.layers[1].mlp.experts, f"{EXPERT}.g_idx"
     edit_tensors(folder, lambda tensors: tensors.update({g_idx: tensors[g_idx].flip(0)}))
-    model = load(folder)
+    with pytest.warns(UserWarning, match=r"layers\.1\.mlp\.experts\.down_proj are dequantised"):
+        model = load(folder)
     assert isinstance(model.model.layers[0].mlp.experts, octavo.nn.QuantizedExperts)
-    assert isinstance(model.get_submodule(EXPERT), octavo.nn.QuantizedLinear)
-    want = transformers.AutoModelForCausalLM.from_pretrained(folder / "values")
-    assert distance(model, twin(model, want)) < 0.01
+    differs = model.model.layers[1].mlp.experts.gate_up_proj != octavo.dequantize(
+        before.quantized[0]
+    )
+    assert differs.unflatten(1, (2, -1)).flatten(2).any(-1).nonzero().tolist() == [[2, 1]]
 
 
-def test_biased_experts_are_not_shared_among_ranks(foreign, monkeypatch):
-    monkeypatch.setattr(octavo.parallel, "_place_in", lambda _: (0, 2))
-    with pytest.raises(ValueError, match="expected experts with no biases"):
-        octavo.parallel.expert_parallel(load(foreign / "gpt-oss").model.layers[0].mlp.experts)
+def test_gpt_oss_has_its_gate_and_biases_in_one_call(foreign):
+    layer = load(foreign / "gpt-oss").model.layers[0].mlp.experts
+    gate = octavo.Gate("silu", "interleaved", alpha=1.702, up_offset=1.0)
+    assert (layer.gate, layer.limit, layer.activation) == (gate, 7.0, None)
+    assert [each.shape for each in layer.biases] == [each.shape[:2] for each in layer.quantized]
 
 
 @pytest.mark.parametrize(

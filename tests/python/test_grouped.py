@@ -1,3 +1,4 @@
+import itertools
 import math
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from experts import LAYOUTS, STACKS, Grouped, Unquantised
+from experts import INTEGER_STACKS, LAYOUTS, QSERVE_STACKS, STACKS, Grouped, Integers, Unquantised
 from support import (
     FLOATS,
     GuardedOutput,
@@ -298,3 +299,19 @@ def test_the_plan_says_why_it_is_slow(gpu_backend):
     case.b = replace(case.b, codes=apart[:, :-8].view(2, 64, 128).copy_(case.b.codes))
     assert "slow path: the experts of b" in case.explain()
     case.assert_exact(case.run())
+
+
+@pytest.mark.parametrize("stack", INTEGER_STACKS)
+def test_int8_rows_give_the_dense_products_bits(backend_device, stack):
+    for layout, counts in zip(LAYOUTS, itertools.cycle([[3, 0, 20], [17, 40]])):
+        case = Integers(counts, 40, 272, backend_device, stack, layout)
+        case.assert_exact(case.run())
+
+
+@pytest.mark.parametrize("stack", QSERVE_STACKS)
+def test_qserves_experts_multiply_unquantised_rows(device, stack):
+    case = Integers([3, 0, 4], 40, 200, device, stack, "masked")
+    x, weights = case.x.half().unflatten(0, case.leading), octavo.dequantize(case.b).double()
+    got = octavo.grouped_matmul(x, case.b, **case.groups, out_dtype=torch.float32)
+    error, bound = got - x.double() @ weights.mT, 2**-7 * (x.double().abs() @ weights.abs().mT)
+    assert (error.abs() <= bound).flatten(0, 1)[~case.unowned].all()

@@ -8,7 +8,7 @@ import torch
 
 import octavo
 from cases import Case, map_tensors, released
-from experts import LAYOUTS, STACKS, Grouped, Layer, Unquantised
+from experts import INTEGER_STACKS, LAYOUTS, STACKS, Grouped, Integers, Layer, Unquantised
 from formats import FORMATS, KINDS, NAMED, ROWS, Blocks, Data, Row, over
 from octavo._plans import all_plans
 from plans import AWKWARD_SHAPES, assert_no_complaints, assert_plans_are_right, extremes, quantizes
@@ -144,6 +144,21 @@ def test_grouped_matmul_of_unquantised_rows(stack, dtype):
 
 
 @pytest.mark.usefixtures("gpu_backend")
+@pytest.mark.parametrize("stack", INTEGER_STACKS)
+def test_grouped_matmul_of_int8_rows(stack):
+    """The mean count decides which tile runs. Only the slow kernel reads rows of 1,001 bytes."""
+    for counts, k in [
+        ([1, 0, 13, 3], 1040),
+        ([30, 0, 50], 1040),
+        ([260, 3], 1040),
+        ([70, 2], 1001),
+    ]:
+        case = Integers(counts, 136, k, "cuda", stack)
+        assert ("slow path" in case.explain()) == (k == 1001)
+        _assert_exact_on_the_host(case, torch.bfloat16, max_sms=4)
+
+
+@pytest.mark.usefixtures("gpu_backend")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("k", [128, 101])
 def test_grouped_layouts(layout, k):
@@ -172,9 +187,15 @@ def test_fused_quantizers(width, block, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "hidden"), [(140, 128), (3, 67)])
-def test_moe(tokens, hidden):
-    layer = Layer(tokens, "cuda", hidden=hidden, choices=9)
-    layer.assert_close(layer.run(first_expert=1, max_sms=4), first_expert=1)
+@pytest.mark.parametrize("stack", [None, "qserve-128"])
+def test_moe(tokens, hidden, stack):
+    for dtype, gate in zip(FLOATS, ("gpt-oss", "swiglu", "relu2"), strict=True):
+        sizes = {"hidden": hidden, "width": hidden, "choices": 9}
+        layer = Layer(tokens, "cuda", **sizes, dtype=dtype, stack=stack, gate=gate, bias=dtype)
+        layer.check(first_expert=1, max_sms=4)
+        layer.check(input_format="none", weights_on_input=True, combine=False)
+    layer.x = octavo.quantize(layer.x)
+    layer.check(expert_map=torch.tensor([2, -1, 0], device="cuda"))
 
 
 @pytest.mark.gpu

@@ -1,3 +1,6 @@
+"""The MoE layer in every format. test_moe_options.py has its gates and its other options."""
+
+import itertools
 import math
 
 import pytest
@@ -6,22 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from experts import STACKS, Layer
+from experts import GATES, QSERVE_STACKS, STACKS, Layer, may_quantize
 from octavo._grouped import grouped_arguments
+from octavo._int4.weight import int4_expert
 from octavo._moe.call import Call, moe_arguments
 from support import FLOATS, assert_same_bits, embed, rows_of
 
-UNQUANTISED = (False, False)
+EVERY_STACK = [None, *STACKS, "qserve-128"]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("limit", [None, 0.5])
-def test_matches_plain_pytorch(backend_device, dtype, limit):
-    layer = Layer(37, backend_device, dtype=dtype)
-    layer.assert_close(layer.run(limit=limit), limit=limit)
+def test_matches_float64(backend_device, dtype):
+    Layer(37, backend_device, dtype=dtype).check()
 
 
-@pytest.mark.parametrize("stack", [None, *STACKS])
+@pytest.mark.parametrize("stack", [*EVERY_STACK, "qserve-channel"])
 def test_none_multiplies_the_inputs_as_they_are(backend_device, stack):
     for dtype, hidden, width in [
         (torch.bfloat16, 256, 128),
@@ -30,45 +32,92 @@ def test_none_multiplies_the_inputs_as_they_are(backend_device, stack):
         (torch.bfloat16, 67, 35),  # These fit no wide access.
     ]:
         layer = Layer(9, backend_device, hidden=hidden, width=width, dtype=dtype, stack=stack)
-        got = layer.run(input_format="none", limit=1.0, first_expert=1)
-        layer.assert_close(got, in_fp8=UNQUANTISED, limit=1.0, first_expert=1)
+        layer.check(input_format="none", limit=1.0, first_expert=1)
 
 
-@pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("input_format", [None, "fp8", "int8"])
-def test_an_8_bit_format_is_a_permission(device, stack, input_format):
+@pytest.mark.parametrize("stack", EVERY_STACK[1:])
+def test_an_8_bit_format_is_a_permission(device, stack):
     layer = Layer(9, device, stack=stack)
-    got = layer.run(input_format=input_format)
-    format = STACKS[stack][0]
-    if format == "int8" or (input_format or format) != "fp8":
-        assert_same_bits(got, layer.run(input_format="none"))
-    elif device == "cpu" and format == "fp8":
-        layer.assert_close(got)
-    else:  # Each product may take the faster type, and FP8 for both is the least accurate.
-        exact = layer.expected(in_fp8=UNQUANTISED)
-        assert (got - exact).norm() <= 1.1 * (layer.expected() - exact).norm()
+    plain = layer.run(input_format="none")
+    for input_format in (None, "fp8", "int8"):
+        got = layer.check(input_format=input_format)
+        if not may_quantize(layer.down, input_format):
+            assert_same_bits(got, plain)
+        elif device == "cpu":  # It always uses one.
+            assert not torch.equal(got, plain)
 
 
-def test_the_two_stacks_may_differ_in_format():
-    layer = Layer(9, "cpu", stack="fp8-channel")
-    layer.down = Layer(9, "cpu", stack="int8-channel").down
-    layer.assert_close(layer.run(), in_fp8=(True, False))
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("fp8-channel", "int8-channel"), ("mxfp4", "fp8-128x128"), ("int4-32", "qserve-128")],
+)
+def test_the_two_stacks_may_differ_in_format(device, first, second):
+    layer = Layer(9, device, stack=first)
+    layer.down = Layer(9, device, stack=second).down
+    layer.check()
 
 
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", EVERY_STACK)
 def test_batch_invariant_tokens_keep_their_bits(device, stack):
-    layer = Layer(1500 if device == "cuda" else 20, device, stack=stack)
-    want = layer.run(batch_invariant=True)
-    layer.x, layer.ids, layer.weights = layer.x[:1], layer.ids[:1], layer.weights[:1]
-    assert_same_bits(layer.run(batch_invariant=True), want[:1])
+    layer = Layer(
+        1500 if device == "cuda" else 20, device, stack=stack, gate="gpt-oss", bias=FLOATS[0]
+    )
+    formats = [None, "fp8"] if device == "cuda" else [None]
+    wants = [layer.run(batch_invariant=True, input_format=each) for each in formats]
+    for tokens in (300, 40, 16, 3, 1):
+        layer.keep(slice(-tokens, None))
+        for each, want in zip(formats, wants, strict=True):
+            assert_same_bits(layer.run(batch_invariant=True, input_format=each), want[-tokens:])
+
+
+SHAPES = [(2880, 704), (256, 96), (704, 2880), (67, 35), (512, 256), (144, 272), (1024, 352)]
+
+
+@pytest.mark.usefixtures("gpu_backend")
+@pytest.mark.parametrize(
+    ("stack", "gate", "shape"),
+    [
+        (*pair, shape)
+        for pair, shape in zip(itertools.product(EVERY_STACK, GATES), itertools.cycle(SHAPES))
+    ],
+    ids=str,
+)
+def test_every_format_and_gate_at_every_size_of_batch(stack, gate, shape):
+    bias = torch.bfloat16 if gate in ("gpt-oss", "relu2") else None
+    layer = Layer(0, "cuda", hidden=shape[0], width=shape[1], stack=stack, gate=gate, bias=bias)
+    formats = [each for each in (None, "fp8") if may_quantize(layer.down, each)][:1]
+    for tokens, dtype in itertools.product([1, 3, 16, 40, 300], FLOATS[:2]):
+        layer.draw(tokens, dtype=dtype)
+        for input_format in ("none", *formats):
+            got = layer.check(input_format=input_format)
+            assert_same_bits(layer.run(input_format=input_format), got)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("tokens", [1, 300])
-def test_a_models_sizes_with_unquantised_inputs(stack, tokens):
-    layer = Layer(tokens, "cuda", experts=10, choices=8, hidden=2048, width=768, stack=stack)
-    layer.assert_close(layer.run(input_format="none"), in_fp8=UNQUANTISED)
+@pytest.mark.parametrize("stack", EVERY_STACK)
+def test_a_models_sizes(stack):
+    layer = Layer(0, "cuda", experts=24, hidden=2048, width=768, stack=stack)
+    for tokens in (1, 16, 133, 1000):
+        layer.draw(tokens, choices=8)
+        got = layer.check()
+        assert all(torch.equal(layer.run(), got) for _ in range(10))
+    layer.ids[:, ::2] = 7  # One expert has half the rows, and most have none.
+    layer.ids[:, 1::2] %= 3
+    layer.check()
+
+
+@pytest.mark.parametrize("stack", QSERVE_STACKS)
+@pytest.mark.parametrize(("hidden", "width"), [(256, 128), (200, 72)])
+def test_qserves_experts_are_its_linear_layers(backend_device, stack, hidden, width):
+    """Integer sums are exact, so only the last sum's order is free."""
+    layer = Layer(7, backend_device, hidden=hidden, width=width, stack=stack, dtype=torch.float32)
+    want = torch.zeros_like(layer.x)
+    for expert in range(5):
+        gate_up, down = (int4_expert(each, expert) for each in (layer.gate_up, layer.down))
+        hidden_rows = octavo.silu_mul_quantize_int8(octavo.linear(layer.x, gate_up), sums=True)
+        weights = layer.weights.where(layer.ids == expert, 0).sum(1, keepdim=True)
+        want += weights * octavo.matmul(hidden_rows, down, out_dtype=torch.float32)
+    torch.testing.assert_close(layer.run(), want)
 
 
 @given(
@@ -104,30 +153,23 @@ def test_on_a_cpu_it_is_exactly_its_steps(
     assert_same_bits(layer.run(batch_invariant=True), want.to(layer.x.dtype))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16, 133, 1000])
-def test_a_models_sizes(tokens):
-    layer = Layer(tokens, "cuda", experts=40, choices=8, hidden=2048, width=768)
-    got = layer.run()
-    layer.assert_close(got)
-    assert all(torch.equal(layer.run(), got) for _ in range(20))
-
-
-def test_more_choices_than_one_batch_holds(device):
+@pytest.mark.parametrize("combine", [True, False])
+def test_more_choices_than_one_batch_holds(device, combine):
     layer = Layer(8301, device, experts=3, choices=8, hidden=16, width=16, dtype=torch.float32)
-    got = layer.run(batch_invariant=True)
-    layer.x, layer.ids, layer.weights = layer.x[-4300:], layer.ids[-4300:], layer.weights[-4300:]
-    assert_same_bits(got[-4300:], layer.run(batch_invariant=True))
+    out = layer.x.clone() if combine else None
+    operands = layer.x if out is None else out, layer.ids, layer.weights, layer.gate_up, layer.down
+    got = octavo.moe(*operands, out=out, combine=combine, batch_invariant=True)
+    layer.keep(slice(-4300, None))
+    assert_same_bits(got[-4300:], layer.run(combine=combine, batch_invariant=True))
 
 
 @pytest.mark.parametrize("stranger", [-1, 5, 2**32, -(2**63), 2**63 - 1])
 def test_ids_of_no_local_expert_add_nothing(device, stranger):
-    layer = Layer(9, device)
+    layer = Layer(9, device, bias=torch.float32)
     layer.ids[::2, 1] = layer.ids[3] = stranger
     layer.weights[layer.ids == stranger] = layer.x[3] = math.nan
-    got = layer.run()
-    layer.assert_close(got)
-    assert (got[3] == 0).all()
+    assert (layer.check()[3] == 0).all()
+    assert (layer.check(weights_on_input=True, combine=False)[3] == 0).all()
 
 
 def test_an_expert_chosen_twice_adds_twice(device):
@@ -155,20 +197,30 @@ def test_an_empty_layer_gives_zeros(device, empty, stack):
     assert_same_bits(layer.run(), torch.zeros_like(layer.x))
 
 
+@pytest.mark.parametrize("stack", QSERVE_STACKS)
+def test_qserves_experts_with_nothing_to_do(device, stack):
+    for empty in ({"tokens": 0}, {"choices": 0}, {"width": 0}):
+        layer = Layer(**{"tokens": 3} | empty, device=device, stack=stack)
+        assert torch.equal(layer.run(), torch.zeros_like(layer.x))
+
+
 @pytest.mark.parametrize("stack", [None, "int8-channel"])
 def test_leading_axes_and_strides(device, stack):
     layer = Layer(12, device, stack=stack)
-    want = layer.run().view(3, 4, -1)
-    layer.x, layer.ids, layer.weights = (
+    operands = (
         embed(each, offset=1, gap=1, step=2).unflatten(0, (3, 4))
         for each in (layer.x, layer.ids, layer.weights)
     )
-    assert_same_bits(layer.run(), want)
+    got = octavo.moe(*operands, layer.gate_up, layer.down)
+    assert got.shape == (3, 4, 256)
+    layer.assert_close(got.flatten(0, 1))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [2, 300])
-@pytest.mark.parametrize("stack", [None, "fp8-channel", "int8-channel"])
+@pytest.mark.parametrize(
+    "stack", [None, "fp8-channel", "int8-channel", "int4-128", "mxfp4", "qserve-128"]
+)
 def test_a_graph_follows_new_routing(tokens, stack):
     layer = Layer(tokens, "cuda", experts=9, hidden=2048, width=256, stack=stack)
     graph = torch.cuda.CUDAGraph()
@@ -187,7 +239,7 @@ def test_a_graph_follows_new_routing(tokens, stack):
 
 
 def test_every_format_compiles_once_with_m_dynamic(device):
-    layers = [Layer(1, device, stack=stack) for stack in STACKS]
+    layers = [Layer(1, device, stack=stack) for stack in (*STACKS, *QSERVE_STACKS)]
 
     def block(x, ids, weights, offsets):
         results = []

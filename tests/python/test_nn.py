@@ -10,7 +10,16 @@ import torch
 from torch.nn import functional
 
 import octavo
-from octavo.nn import Fp8Experts, Fp8Linear, QuantizedExperts, QuantizedLinear, W4A8Linear
+from experts import GATES, Layer, through
+from octavo.nn import (
+    Fp8Experts,
+    Fp8Linear,
+    QuantizedExperts,
+    QuantizedLinear,
+    W4A8Experts,
+    W4A8Linear,
+)
+from octavo.nn._any_experts import experts_of
 from support import FP8, assert_same_bits, rebuilt
 
 
@@ -39,6 +48,18 @@ def experts(device="cpu", gated=True, form=None, **options):
     return Fp8Experts.from_quantized(*weights, **options)
 
 
+def biased_experts(device="cpu", stack=None, gate="gpt-oss"):
+    case = Layer(
+        0, "cpu", experts=4, hidden=200, width=72, stack=stack, gate=gate, bias=torch.float32
+    )
+    return experts_of(case.gate_up, case.down, **case.options).to(device)
+
+
+def w4a8_experts(device="cpu", group_size=128):
+    stacks = torch.randn(4, 144, 200) / 14, torch.randn(4, 200, 72) / 8
+    return W4A8Experts(*(octavo.quantize_int4(each, group_size) for each in stacks)).to(device)
+
+
 def routing(device):
     ids = torch.tensor([[0, 3], [2, 2], [-1, 1], [4, 9], [1, 0]], device=device)
     return ids, torch.rand(5, 2, device=device)
@@ -64,10 +85,16 @@ KINDS = {
         partial(experts, activation=gelu_gate),
         partial(Fp8Experts, 4, 200, 64, activation=gelu_gate),
     ),
+    "biased_experts": (
+        biased_experts,
+        partial(Fp8Experts, 4, 200, 72, **GATES["gpt-oss"], bias=True),
+    ),
     # A general layer has no blank form, so another one takes the state dict.
     "int8": (partial(dense, "int8"),) * 2,
     "weight_only": (partial(dense, "fp8", 32, input_format="none"),) * 2,
     "int8_experts": (partial(experts, form="int8"),) * 2,
+    "w4a8_experts": (w4a8_experts,) * 2,
+    "per_channel_experts": (partial(biased_experts, stack="qserve-channel", gate="relu2"),) * 2,
     "int4": (partial(dense, "int4", 64),) * 2,
     "nvfp4": (partial(dense, "nvfp4"),) * 2,
     "act_order": (lambda device="cpu": QuantizedLinear(act_order()).to(device),) * 2,
@@ -101,6 +128,42 @@ def test_state_dicts_have_the_published_names():
     assert names["nvfp4"] == names["int8"] | {"weight_scale_2"}
     assert names["act_order"] == {"weight", "weight_scale", "weight_zeros", "weight_g_idx"}
     assert names["mxfp4_experts"] == names["int8_experts"]
+    assert names["biased_experts"] == names["experts"] | {"gate_up_proj_bias", "down_proj_bias"}
+    assert names["w4a8_experts"] == {
+        f"{expert}.{matrix}_proj.{name}"
+        for expert in range(4)
+        for matrix in ("gate", "up", "down")
+        for name in names["w4a8"] - {"bias"}
+    }
+
+
+@pytest.mark.parametrize("group_size", [128, None])
+def test_qserves_experts_save_and_load_each_matrix_as_its_linear_layer_does(group_size):
+    layer = w4a8_experts(group_size=group_size)
+    up = W4A8Linear(200, 72, bias=False, group_size=group_size)
+    up.load_state_dict({name: layer.state_dict()[f"2.up_proj.{name}"] for name in up.state_dict()})
+    want = octavo.dequantize(layer.quantized[0])
+    assert torch.equal(octavo.dequantize(up.quantized), want[2, 72:])
+    memory = layer.quantized[0].packed
+    keys = layer.load_state_dict(up.state_dict(prefix="1.gate_proj."), strict=False)
+    assert (len(keys.missing_keys), keys.unexpected_keys) == (11 * len(up.state_dict()), [])
+    want[1, :72] = want[2, 72:]
+    assert torch.equal(octavo.dequantize(layer.quantized[0]), want)
+    assert layer.quantized[0].packed is memory
+    with pytest.raises(ValueError, match=r"0\.down_proj\.qweight: weight\.packed: expected shape"):
+        layer.load_state_dict(up.state_dict(prefix="0.down_proj."), strict=False)
+
+
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("stack", [None, "int4-32", "qserve-128"])
+def test_experts_take_a_gate_and_biases_or_an_activation_in_its_place(device, stack, gate):
+    case = Layer(5, device, hidden=64, width=96, stack=stack, gate=gate, bias=torch.bfloat16)
+    inputs, stacks = (case.x, case.ids, case.weights), (case.gate_up, case.down)
+    assert_same_bits(experts_of(*stacks, **case.options)(*inputs), case.run())
+    native, limit = case.options.get("gate", octavo.Gate()), case.options.get("limit")
+    options = {"gate": octavo.Gate(layout=native.layout), "limit": None}
+    options["activation"] = lambda products: through(native, limit, products).to(products.dtype)
+    case.assert_close(experts_of(*stacks, **case.options | options)(*inputs))
 
 
 @each_kind
@@ -359,6 +422,14 @@ def test_bad_arguments_are_named():
         experts(gated=False)
     with pytest.raises(ValueError, match="limit: expected None"):
         experts(activation=gelu_gate, limit=math.pi)
+    with pytest.raises(ValueError, match="gate: expected only a layout beside an activation"):
+        experts(activation=gelu_gate, gate=octavo.Gate("relu2"))
+    with pytest.raises(ValueError, match=r"gate_up: expected shape \[4, 64, 200\]"):
+        experts(gate=octavo.Gate(layout="ungated"))
+    with pytest.raises(ValueError, match=r"down_bias: expected shape \[4, 200\]"):
+        experts(down_bias=torch.ones(200))
+    with pytest.raises(TypeError, match="gate_up: expected an Int4Weight"):
+        W4A8Experts(weight, weight)
 
 
 @pytest.mark.parametrize("compiles", [False, True])

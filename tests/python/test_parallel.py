@@ -9,8 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import octavo
+from experts import QSERVE_STACKS, Layer, summed_over_ranks
 from formats import FOUR_BIT, Data
-from octavo.nn import Fp8Experts, Fp8Linear, QuantizedExperts, QuantizedLinear, W4A8Linear
+from octavo.nn import (
+    Fp8Experts,
+    Fp8Linear,
+    QuantizedExperts,
+    QuantizedLinear,
+    W4A8Experts,
+    W4A8Linear,
+)
+from octavo.nn._any_experts import experts_of
 from octavo.parallel import column_parallel, expert_parallel, row_parallel, shard
 from support import assert_exact, assert_same_bits, operands, values
 
@@ -186,6 +195,35 @@ def test_eight_experts_on_three_ranks(device, monkeypatch, format):
         shares.append(expert_parallel(layer).share)
     assert [(each.first_expert, each.num_experts) for each in shares] == [(0, 3), (3, 3), (6, 2)]
     torch.testing.assert_close(sum(each(*inputs) for each in shares), layer(*inputs))
+
+
+@pytest.mark.parametrize("gate", ["swiglu", "gpt-oss", "relu2"])
+@pytest.mark.parametrize("stack", [None, "int8-channel", "int4-128", "mxfp4", *QSERVE_STACKS])
+def test_shares_of_experts_keep_their_gate_and_biases(device, monkeypatch, stack, gate):
+    """Three ranks cut blocks and groups, and share five experts unevenly."""
+    case = Layer(4, device, hidden=64, width=480, stack=stack, gate=gate, bias=torch.bfloat16)
+    layer = experts_of(case.gate_up, case.down, **case.options, input_format="none")
+    for share_out in (expert_parallel, row_parallel):
+        inputs = case.x, case.ids, case.weights
+        got = summed_over_ranks(share_out, layer, 3, inputs, monkeypatch)
+        case.assert_close(got, input_format="none")
+
+
+def test_qserves_experts_are_shared_by_whole_groups(monkeypatch):
+    case = Layer(1, "cpu", hidden=32, width=200, stack="qserve-128")
+    layer = W4A8Experts(case.gate_up, case.down)
+    monkeypatch.setattr(octavo.parallel, "_place_in", lambda _: (1, 2))
+    assert row_parallel(layer).share.quantized[1].shape == (5, 32, 72)
+    monkeypatch.setattr(octavo.parallel, "_place_in", lambda _: (1, 3))
+    with pytest.raises(ValueError, match="layer: expected at least 3 groups of 128, got 2"):
+        row_parallel(layer)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_shares_of_qserves_stacks(dim):
+    whole = octavo.quantize_int4(torch.randn(4, 40, 256))
+    want = share_of(octavo.dequantize(whole), dim, 1, 2)
+    assert torch.equal(octavo.dequantize(shard(whole, dim, 1, 2)), want)
 
 
 def test_two_processes_give_one_processs_result(tmp_path):

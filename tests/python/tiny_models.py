@@ -110,16 +110,8 @@ def twin(model, original):
                 stack.data.copy_(weight.mT if module.is_transposed else weight)
             continue
         weight = octavo.dequantize(layer.quantized).cpu()
-        experts, _, rest = name.partition(".experts.")
-        if rest:
-            expert, projection = rest.split(".")
-            module = result.get_submodule(f"{experts}.experts")
-            gate, up = module.gate_up_proj.data[int(expert)].chunk(2)
-            down = module.down_proj.data[int(expert)]
-            {"gate_proj": gate, "up_proj": up, "down_proj": down}[projection].copy_(weight)
-        else:
-            module = result.get_submodule(name)
-            module.weight.data.copy_(weight if isinstance(module, torch.nn.Linear) else weight.T)
+        module = result.get_submodule(name)
+        module.weight.data.copy_(weight if isinstance(module, torch.nn.Linear) else weight.T)
     return result
 
 

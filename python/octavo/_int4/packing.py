@@ -75,6 +75,8 @@ def unpack_int4(weight: Int4Weight) -> PlainInt4:
     """
     if not isinstance(weight, Int4Weight):
         raise wrong_type("weight", "an Int4Weight", weight)
+    if len(weight.shape) != 2:
+        raise ValueError(f"weight: expected one matrix, got shape {list(weight.shape)}")
     n, k = weight.shape
     codes, scales = layout.deinterleave(weight.packed)[:n, :k], weight.scales[:n]
     if weight.zeros is not None:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from octavo._arguments import FLOATS, check_choice, check_tensors
 from octavo._int4 import layout
 from octavo._int4.packing import check_matrix, pack_int4
-from octavo._int4.weight import Int4Weight
+from octavo._int4.weight import Int4Weight, stack_of
 
 # A group's step is at most 16, so a value within this stays inside int8 when it moves half a step.
 INT8_RANGE = 119
@@ -39,7 +39,7 @@ class _Grid(NamedTuple):
 def quantize_int4(
     weight: Tensor, group_size: int | None = 128, *, search: bool = True
 ) -> Int4Weight:
-    """Quantises a bf16, fp16 or fp32 matrix of any size to 4 bits.
+    """Quantises a bf16, fp16 or fp32 matrix of any size, or a stack of them, to 4 bits.
 
     Args:
         group_size: 128, or `None` for per-channel weights.
@@ -47,6 +47,8 @@ def quantize_int4(
             levels span the whole range.
     """
     check_tensors(weight=weight)
+    if weight.dim() == 3 and len(weight) > 0:
+        return stack_of([quantize_int4(each, group_size, search=search) for each in weight])
     check_matrix("weight", weight)
     check_choice("weight", weight.dtype, FLOATS)
     check_choice("group_size", group_size, (layout.GROUP, None))

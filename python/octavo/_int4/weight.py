@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import SymInt, Tensor
 
 from octavo import _native
-from octavo._arguments import check_tensors
+from octavo._arguments import check_matrices, check_tensors
 from octavo._int4 import layout
 
 # What checkpoints call each attribute.
@@ -26,6 +27,8 @@ STORED_NAMES = {
 class Int4Weight:
     """4-bit weights of shape `[N, K]`, stored padded to multiples of 32 and 128.
 
+    In a stack `[E, N, K]` of them, every tensor has a first axis for the experts.
+
     Args:
         packed: int8 `[N, K / 2]`: QServe's `qweight`.
         scales: `[N]`, in bf16, fp16 or fp32: its `s1_scales`.
@@ -40,7 +43,7 @@ class Int4Weight:
     group_scales: Tensor | None
     group_zeros: Tensor | None
     zeros: Tensor | None
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
 
     def __init__(
         self,
@@ -61,15 +64,14 @@ class Int4Weight:
                 f"got {' and '.join(given) or 'none of them'}"
             )
         check_tensors(packed=packed, scales=scales, **given)
-        if packed.dim() != 2:
-            raise ValueError(f"packed: expected 2 axes, got shape {list(packed.shape)}")
+        check_matrices("packed", packed)
         if shape is None:
-            shape = (packed.shape[0], 2 * packed.shape[1])
-        if len(shape) != 2 or not all(
-            isinstance(size, (int, SymInt)) and size >= 0 for size in shape
-        ):
-            raise ValueError(f"shape: expected (N, K), got {shape!r}")
-        fields = {"packed": packed, "scales": scales, "shape": (shape[0], shape[1]), **optional}
+            shape = (*packed.shape[:-1], 2 * packed.shape[-1])
+        is_whole = all(isinstance(size, (int, SymInt)) and size >= 0 for size in shape)
+        if not is_whole or len(shape) != packed.dim() or tuple(shape[:-2]) != packed.shape[:-2]:
+            sizes = ", ".join(map(str, (*packed.shape[:-2], "N", "K")))
+            raise ValueError(f"shape: expected ({sizes}), got {shape!r}")
+        fields = {"packed": packed, "scales": scales, "shape": tuple(shape), **optional}
         for name, value in fields.items():
             object.__setattr__(self, name, value)
         if check:
@@ -82,11 +84,15 @@ class Int4Weight:
     def to(self, device: torch.device | str | int) -> Int4Weight:
         """The same values on another device."""
         device = torch.device(device)  # Refuses a dtype, which would destroy the codes.
-        moved = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        moved = {name: x.to(device) for name, x in tensors_of(self).items()}
         return Int4Weight(**moved, shape=self.shape, check=False)
 
     def validate(self) -> None:
         """Raises `ValueError` for a bad shape or type, or a weight that would overflow int8."""
+        if len(self.shape) == 3:
+            for matrix in matrices_of(self):
+                matrix.validate()
+            return
         no_rows = torch.empty(0, self.shape[1], dtype=torch.float32, device=self.device)
         _native.linear(no_rows, *unpack_weight(self), 0, None)  # Checks all but the values.
         if self.group_scales is None or self.packed.is_meta:
@@ -101,11 +107,39 @@ class Int4Weight:
                 )
 
 
+def tensors_of(weight: Int4Weight) -> dict[str, Any]:
+    """By attribute, without those that it lacks."""
+    return {part: x for part in STORED_NAMES if (x := getattr(weight, part)) is not None}
+
+
+def int4_expert(stack: Int4Weight, expert: int) -> Int4Weight:
+    """A view."""
+    parts = {part: x[expert] for part, x in tensors_of(stack).items()}
+    return Int4Weight(**parts, shape=stack.shape[1:], check=False)
+
+
+def matrices_of(stack: Int4Weight) -> list[Int4Weight]:
+    experts = stack.shape[0]
+    for part, x in tensors_of(stack).items():
+        if x.shape[:1] != (experts,):
+            raise ValueError(f"weight.{part}: expected {experts} experts, got {list(x.shape)}")
+    return [int4_expert(stack, expert) for expert in range(experts)]
+
+
+def stack_of(matrices: Sequence[Int4Weight]) -> Int4Weight:
+    """For one or more of the same shape and form."""
+    parts: dict[str, Any] = {
+        part: torch.stack([getattr(each, part) for each in matrices])
+        for part in tensors_of(matrices[0])
+    }
+    return Int4Weight(**parts, shape=(len(matrices), *matrices[0].shape), check=False)
+
+
 def unpack_weight(weight: Int4Weight) -> tuple[Tensor | int | None, ...]:
     """As the operators take it."""
     zeros = weight.zeros if weight.group_scales is None else weight.group_zeros
     tensors = weight.packed, weight.scales, weight.group_scales, zeros
-    return *tensors, _native.FORMATS["qserve"], *weight.shape, 1, 1
+    return *tensors, _native.FORMATS["qserve"], *weight.shape[-2:], 1, 1
 
 
 def integers(weight: Int4Weight) -> Iterator[tuple[slice, Tensor]]:
@@ -126,6 +160,11 @@ def dequantize_weight(weight: Int4Weight, dtype: torch.dtype) -> Tensor:
         scaled = values * weight.scales[rows, None].float()
         return (scaled if weight.zeros is None else scaled - weight.zeros[rows, None]).to(dtype)
 
+    if len(weight.shape) == 3:
+        stack = weight.packed.new_empty(weight.shape, dtype=dtype)
+        for values, matrix in zip(stack, matrices_of(weight), strict=True):
+            values.copy_(dequantize_weight(matrix, dtype))
+        return stack
     n, k = weight.shape
     with torch.autocast("cpu", enabled=False):  # Under bf16's, `cat` refuses fp16.
         return torch.cat([band(*each) for each in integers(weight)])[:n, :k].contiguous()

@@ -34,7 +34,7 @@ def filled(intake: Intake, device: torch.device | None, input_format: InputForma
         for name, module in tqdm(_with_codes(intake).items(), desc="Loading quantised weights"):
             if module not in made:
                 inputs = input_format or _stored_input_format(intake, name, module)
-                made[module] = layers.layer_for(name, module, read, inputs, model.config.dtype)
+                made[module] = layers.layer_for(name, module, read, inputs)
             if (layer := made[module]) is not None:
                 layers.put_in_place(model, name, layer)
         settings = checkpoint.settings
@@ -85,6 +85,6 @@ def _fill_the_rest(intake: Intake, device: torch.device | None) -> None:
             setattr(module, own, made[proxy])
     if stacks:
         warnings.warn(
-            f"{survey.some_of(stacks)} are dequantised: Octavo has no layer for their layout",
+            f"{survey.some_of(stacks)} are dequantised: no layer takes their layout or formats",
             stacklevel=1,
         )

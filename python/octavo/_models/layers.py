@@ -1,22 +1,19 @@
 """Makes the layer that stands in for a module, and puts it in that module's place."""
 
-import copy
 import importlib
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from octavo._formats.matrix import Matrix, format_of, joined, stacked, to_weight
-from octavo._int4.weight import Int4Weight
+from octavo._formats.matrix import Matrix, joined, stacked, to_weight
+from octavo._int4.slicing import int4_joined
+from octavo._int4.weight import Int4Weight, stack_of
 from octavo._models import survey
+from octavo._models.gates import gate_options
 from octavo._models.slots import Slot, slots_of
-from octavo._moe.call import Activation
-from octavo._operands import InputFormat
-from octavo._regrid import BlockScaled
-from octavo.nn._experts import BiasedExperts, LoopedExperts, experts_of
+from octavo._operands import AnyWeight, InputFormat
+from octavo.nn._any_experts import experts_of
 from octavo.nn._frozen import FrozenModule
 from octavo.nn._linear import linear_of
 
@@ -24,29 +21,15 @@ Read = Callable[[Slot], Matrix]
 
 
 def layer_for(
-    name: str,
-    module: nn.Module,
-    read: Read,
-    input_format: InputFormat | None,
-    dtype: torch.dtype | None = None,
+    name: str, module: nn.Module, read: Read, input_format: InputFormat | None
 ) -> nn.Module | None:
-    """None if no layer takes what is read. `dtype` is for any experts that are not quantised."""
-    slots = list(slots_of(name, module))
-    if survey.is_linear(module):
-        weight = read(slots[0])
-        if isinstance(weight, Tensor):
-            return None
-        bias = dict(module.named_parameters()).get("bias")
-        layer: nn.Module | None = linear_of(
-            to_weight(weight), bias, input_format, survey.is_conv1d(module)
-        )
-    else:
-        layer = _grouped(module, slots, read, input_format)
-        if layer is None and not survey.bias_names(module):
-            layer = _looped(module, slots, read, input_format, dtype)
-    if isinstance(layer, FrozenModule):
-        layer._stands_in, layer._is_transposed = True, survey.is_transposed(module)
-    return layer if layer is None else layer.train(module.training)
+    """None if no layer takes what is read."""
+    make = _linear if survey.is_linear(module) else _experts
+    layer = make(module, list(slots_of(name, module)), read, input_format)
+    if layer is None:
+        return None
+    layer._stands_in, layer._is_transposed = True, survey.is_transposed(module)
+    return layer.train(module.training)
 
 
 def put_in_place(model: nn.Module, name: str, layer: nn.Module) -> None:
@@ -56,85 +39,46 @@ def put_in_place(model: nn.Module, name: str, layer: nn.Module) -> None:
     model.set_submodule(name, layer)
 
 
-def _grouped(
+def _linear(
     module: nn.Module, slots: list[Slot], read: Read, input_format: InputFormat | None
-) -> nn.Module | None:
-    stacks = []
-    for _, own in itertools.groupby(slots, lambda slot: slot.parameter):
-        if (stack := _stack(own, read)) is None:
-            return None
-        stacks.append(stack)
-    gate_up, down = stacks
-    if format_of(gate_up) != format_of(down):
+) -> FrozenModule | None:
+    if isinstance(weight := read(slots[0]), Tensor):
         return None
-    activation = _ModelsActivation(module)
-    if names := survey.bias_names(module):
-        biases = [module.get_parameter(name).detach() for name in names]
-        return BiasedExperts(
-            gate_up, down, biases, activation=activation, input_format=input_format
-        )
-    limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None)
-    if module.has_gate and _is_silu_gate(activation, limit):
-        return experts_of(gate_up, down, limit=limit, input_format=input_format)
-    return experts_of(gate_up, down, activation=activation, input_format=input_format)
+    bias = dict(module.named_parameters()).get("bias")
+    return linear_of(to_weight(weight), bias, input_format, survey.is_conv1d(module))
 
 
-def _stack(slots: Iterable[Slot], read: Read) -> BlockScaled | None:
-    """None unless a grouped kernel takes it."""
+def _experts(
+    module: nn.Module, slots: list[Slot], read: Read, input_format: InputFormat | None
+) -> FrozenModule | None:
+    gate_up, down = (
+        _stack(own, read) for _, own in itertools.groupby(slots, lambda slot: slot.parameter)
+    )
+    if gate_up is None or down is None:
+        return None
+    if isinstance(gate_up, Int4Weight) != isinstance(down, Int4Weight):
+        return None
+    stored = map(module.get_parameter, survey.bias_names(module))
+    biases = dict(zip(("gate_up_bias", "down_bias"), stored, strict=False))
+    return experts_of(gate_up, down, **biases, **gate_options(module), input_format=input_format)
+
+
+def _stack(slots: Iterable[Slot], read: Read) -> AnyWeight | None:
+    """None unless one format holds all its matrices."""
     experts = []
     for _, own in itertools.groupby(slots, lambda slot: slot.expert):
-        expert = joined([read(slot) for slot in own])
-        if expert is None or isinstance(expert, (Tensor, Int4Weight)):
+        parts = [read(slot) for slot in own]
+        expert = int4_joined(packed) if (packed := _packed_alike(parts)) else joined(parts)
+        if expert is None or isinstance(expert, Tensor):
             return None
         experts.append(expert)
-    stack = stacked(experts)
+    stack = stack_of(packed) if (packed := _packed_alike([*experts])) else stacked(experts)
     experts.clear()  # Before repacking makes another copy.
-    if stack is None or isinstance(stack, Tensor):
-        return None
-    weight = to_weight(stack)
-    return weight if isinstance(weight, BlockScaled) else None
+    return None if stack is None or isinstance(stack, Tensor) else to_weight(stack)
 
 
-def _looped(
-    module: nn.Module,
-    slots: list[Slot],
-    read: Read,
-    input_format: InputFormat | None,
-    dtype: torch.dtype | None,
-) -> LoopedExperts:
-    experts: dict[int | None, dict[str, nn.Module]] = {}
-    for slot in slots:
-        layer: nn.Module
-        if isinstance(weight := read(slot), Tensor):
-            layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-            layer.weight = nn.Parameter(weight.to(dtype=dtype), requires_grad=False)
-        else:
-            layer = linear_of(to_weight(weight), None, input_format)
-        experts.setdefault(slot.expert, {})[slot.projection] = layer
-    return LoopedExperts(list(experts.values()), _ModelsActivation(module))
-
-
-class _ModelsActivation:
-    """What an experts module applies between its two products."""
-
-    def __init__(self, experts: nn.Module) -> None:
-        self._shell: Any = copy.copy(experts)
-        # It must not keep the unquantised weights alive, as accelerate's patches would.
-        self._shell._parameters = {}
-        for patch in ("forward", "_old_forward", "_hf_hook"):
-            vars(self._shell).pop(patch, None)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        result: Tensor = (
-            self._shell._apply_gate(x) if self._shell.has_gate else self._shell.act_fn(x)
-        )
-        return result
-
-
-def _is_silu_gate(activation: Activation, limit: float | None) -> bool:
-    """Models gate in many ways under the same names, so this asks the function itself."""
-    gate = torch.linspace(-4, 4, 64, device="cpu", dtype=torch.float32).sinh().pow(3).view(2, -1)
-    up = gate.flip(1) + 0.3
-    bound = limit or torch.inf
-    expected = nn.functional.silu(gate.clamp(max=bound)) * up.clamp(-bound, bound)
-    return torch.allclose(activation(torch.cat([gate, up], 1)), expected, atol=1e-6)
+def _packed_alike(parts: list[Matrix]) -> list[Int4Weight]:
+    """The parts, if all are in the same one of QServe's two forms."""
+    packed = [part for part in parts if isinstance(part, Int4Weight)]
+    is_alike = len(packed) == len(parts) and len({part.zeros is None for part in packed}) == 1
+    return packed if is_alike else []

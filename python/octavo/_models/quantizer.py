@@ -12,7 +12,6 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from octavo._formats.writing import Writer
 from octavo._models import describe, names, saving
-from octavo.nn._experts import LoopedExperts
 from octavo.nn._frozen import FrozenModule
 
 
@@ -74,7 +73,7 @@ def mark_quantized(model: Any, config: dict[str, Any]) -> None:
 
 def _layers_in(model: nn.Module) -> list[str]:
     modules = model.named_modules(remove_duplicate=False)
-    return [name for name, each in modules if isinstance(each, (FrozenModule, LoopedExperts))]
+    return [name for name, each in modules if isinstance(each, FrozenModule)]
 
 
 def _save_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:

@@ -13,11 +13,11 @@ from octavo._formats import writing
 from octavo._formats.files import CPU
 from octavo._formats.matrix import Matrix, format_of, from_weight, of_expert, transposed
 from octavo._formats.scheme import Scheme, is_packed
+from octavo._int4.weight import Int4Weight, int4_expert
 from octavo._models import describe, names, survey
 from octavo._models.proxies import Catalogue
 from octavo._operands import AnyWeight
 from octavo.nn import QuantizedExperts, QuantizedLinear
-from octavo.nn._experts import BiasedExperts
 from octavo.nn._frozen import FrozenModule
 
 
@@ -30,7 +30,7 @@ def checkpoint_of(
     plain = _unquantized_state(modules)
     if given is not None:
         layers = _loaded_from(given, layers)
-        plain = {x: y for x, y in given.items() if x in plain or x.rpartition(".")[0] not in layers}
+        plain = {x: y for x, y in given.items() if x in plain or not _owner(x, layers)}
     plain = remove_tied_weights_from_state_dict(plain, model)
     for key in model._keys_to_ignore_on_save or ():
         plain.pop(key, None)
@@ -38,7 +38,7 @@ def checkpoint_of(
     for name, layer in layers.items():
         for own, weight in _weights_of(layer):
             proxies[f"{name}.{own}"] = _proxy(catalogue, layer, weight)
-            if isinstance(layer, BiasedExperts) or layer._is_transposed:
+            if getattr(layer, "down_proj_bias", None) is not None or layer._is_transposed:
                 unusual.add(f"{name}.{own}")
     # These cannot be fused again, as some of their parts may be quantised.
     linears = [f"{name}.weight" for name, x in modules.items() if survey.is_linear(x)]
@@ -87,13 +87,21 @@ def _loaded_from(
     """Copies of the layers that the state dict has weights for."""
     own: dict[str, dict[str, Tensor]] = {}
     for key, tensor in state.items():
-        name, _, part = key.rpartition(".")
+        name = _owner(key, layers)
+        part = key.removeprefix(f"{name}.")
         if name in layers and part not in layers[name]._parameters:
             own.setdefault(name, {})[part] = tensor
     copies = {name: copy.deepcopy(layers[name]).to(CPU) for name in own}
     for name, layer in copies.items():
         layer.load_state_dict(own[name], strict=False)
     return copies
+
+
+def _owner(key: str, layers: Mapping[str, FrozenModule]) -> str:
+    """The layer that a tensor belongs to, or else an empty name."""
+    while key and key not in layers:
+        key = key.rpartition(".")[0]
+    return key
 
 
 def _weights_of(layer: nn.Module) -> Iterator[tuple[str, AnyWeight]]:
@@ -115,4 +123,6 @@ def _proxy(catalogue: Catalogue, layer: FrozenModule, weight: AnyWeight) -> Tens
 
 
 def _part(matrix: Matrix, expert: int | None, _: torch.device) -> Matrix:
+    if isinstance(matrix, Int4Weight) and expert is not None:
+        return int4_expert(matrix, expert)
     return matrix if expert is None else of_expert(matrix, expert)

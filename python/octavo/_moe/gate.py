@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
 from octavo._arguments import check_choice, wrong_type
 
-# In the order of C++'s.
-FUNCTIONS = ("silu", "gelu_tanh", "relu2")
-LAYOUTS = ("halves", "interleaved", "ungated")
+# Both are in the order of C++'s.
+Function = Literal["silu", "gelu_tanh", "relu2"]
+Layout = Literal["halves", "interleaved", "ungated"]
+FUNCTIONS, LAYOUTS = get_args(Function), get_args(Layout)
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Gate:
             sigmoid.
     """
 
-    function: Literal["silu", "gelu_tanh", "relu2"] = "silu"
-    layout: Literal["halves", "interleaved", "ungated"] = "halves"
+    function: Function = "silu"
+    layout: Layout = "halves"
     alpha: float = 1.0
     up_offset: float = 0.0
     gate_cap: float | None = None

@@ -54,7 +54,7 @@ def moe(
         combine: If not, the result is `[..., choices, H]`, weighted but not summed.
         out: It may be `x` itself.
         input_format: As in `linear`, for both products. Left out, it follows the class of
-            `gate_up`. INT8 experts always multiply unquantised inputs.
+            `gate_up`. INT8 experts, unlike QServe's, always multiply unquantised inputs.
 
     The other arguments are those of `matmul`.
     """

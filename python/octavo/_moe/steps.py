@@ -8,11 +8,12 @@ from torch import Tensor
 from octavo import _native
 from octavo._gather import is_reordered
 from octavo._grouped import grouped_matmul
+from octavo._int4.weight import Int4Weight
+from octavo._int8 import Int8Rows, quantize_int8
 from octavo._moe.call import Activation, Call, moe_arguments
 from octavo._moe.gate import gated
 from octavo._operands import AnyWeight
 from octavo._quantize import QuantizedTensor, quantize
-from octavo._weight import Weight
 
 
 def moe_in_steps(
@@ -74,11 +75,11 @@ def _local_ids(call: Call) -> Tensor:
 
 def _inputs(
     rows: Tensor, dtype: torch.dtype, weight: AnyWeight, input_format: str | None
-) -> Tensor | QuantizedTensor:
-    is_fp8 = isinstance(weight, QuantizedTensor) or (
-        isinstance(weight, Weight) and weight.format == "fp8"
-    )
-    if is_fp8 and input_format in ("fp8", None):
+) -> Tensor | QuantizedTensor | Int8Rows:
+    if isinstance(weight, Int4Weight):
+        if input_format in ("int8", None):
+            return quantize_int8(rows, sums=weight.zeros is not None)
+    elif input_format in ("fp8", None) and getattr(weight, "format", "fp8") == "fp8":
         return quantize(rows, weight.block[1])
     return rows.to(dtype)
 

@@ -81,9 +81,9 @@ constexpr Kernel qserve_tile(int tokens, int channels, int warps) {
 }
 
 inline constexpr std::array kQServeTiles = {
-    qserve_tile(8, 32, 4),    qserve_tile(8, 128, 4), qserve_tile(16, 32, 4),
-    qserve_tile(16, 128, 4),  qserve_tile(32, 32, 4), qserve_tile(64, 64, 3),
-    qserve_tile(128, 128, 2),
+    qserve_tile(8, 32, 4),    qserve_tile(8, 128, 4),           qserve_tile(16, 32, 4),
+    qserve_tile(16, 128, 4),  qserve_tile(32, 32, 4),           qserve_tile(64, 64, 3),
+    qserve_tile(128, 128, 2), grouped(qserve_tile(16, 128, 4)), grouped(qserve_tile(64, 64, 3)),
 };
 
 /// Four kernels serve a pair of operands, as each takes any width, and dense or grouped work.

@@ -125,7 +125,7 @@ class ScaleIntegers {
         scales_(with_float_type(
             inputs_.scales.weights.dtype,
             [&]<class Scale>(Scale) { return load_scales<Scale>(inputs_.scales, tile, channel); })),
-        zeros_(kMayHaveZeros ? load_quad(transposed(inputs_.zeros), channel, 0) : Quad{}),
+        zeros_(kMayHaveZeros ? load_quad(zeros_of(inputs_, tile), channel, 0) : Quad{}),
         biases_(load_quad(params.output.bias, channel, int8::kNoBias)) {}
 
   __device__ static float token_scale(const Scales& scales, int token) {
@@ -150,6 +150,10 @@ class ScaleIntegers {
   }
 
  private:
+  __device__ static ConstMatrix zeros_of(const Inputs& inputs, const plan::Tile& tile) {
+    return transposed(of_expert(inputs.zeros, tile.expert, inputs.scales.expert_stride));
+  }
+
   const Inputs& inputs_;
   Quad scales_;
   Quad zeros_;

@@ -20,11 +20,12 @@ class IntegerWeights<Format::qserve> {
     // A warp beyond the edge loads the last pack, and its results are not stored.
     const int channel =
         min(thread.first_channel(tile), static_cast<int>(inputs.weights.rows) - kWarpChannels);
-    packs_ = element<std::byte>(inputs.weights, channel, 0) + thread.lane * kChunkBytes;
+    packs_ = element<std::byte>(inputs.weights, channel, 0) + tile.expert * inputs.expert_stride +
+             thread.lane * kChunkBytes;
     const ConstMatrix& groups =
         thread.lane < kGroupWords ? inputs.group_scales : inputs.group_zeros;
-    group_words_ =
-        static_cast<const std::byte*>(groups.data) + channel + thread.lane % kGroupWords * 4;
+    group_words_ = static_cast<const std::byte*>(of_expert(groups, tile.expert).data) + channel +
+                   thread.lane % kGroupWords * 4;
     group_stride_ = groups.row_stride;
   }
 
