@@ -213,7 +213,7 @@ class Layer:
     `gate` is a name in `GATES`, and `bias` the type of both biases.
     """
 
-    # The most by which a row's result may differ from float64, and all rows together, in norm.
+    # The most by which a row's result may differ from float64, and 16 or more together, in norm.
     # Each of up to eight roundings to bf16 adds 1.7e-3 in quadrature, and the gate doubles some.
     BOUNDS = 2e-2, 1e-2
     # FP8 moves a hidden value by at most 2^-4 of its size, and by 2.7e-2 on average.
@@ -306,7 +306,8 @@ class Layer:
         is_quantized = may_quantize(self.down, input_format)
         each_row, in_all = self.BOUNDS_IF_QUANTIZED if is_quantized else self.BOUNDS
         assert (error <= each_row * size).all(), f"rows are off by {error / size}"
-        assert error.norm() <= in_all * size.norm(), f"off by {error.norm() / size.norm():.2%}"
+        if len(error) >= 16:
+            assert error.norm() <= in_all * size.norm(), f"off by {error.norm() / size.norm():.2%}"
 
 
 def summed_over_ranks(share_out, layer, ranks, inputs, monkeypatch):

@@ -6,6 +6,7 @@ from torch import Tensor
 from octavo import _native
 from octavo._arguments import FLOATS, check_devices, check_tensor, claim
 from octavo._gather import is_reordered
+from octavo._int4.weight import Int4Weight
 from octavo._moe.call import Call, moe_arguments
 from octavo._moe.gate import SWIGLU, Gate
 from octavo._moe.steps import moe_in_steps
@@ -61,6 +62,8 @@ def moe(
     in_steps = is_reordered(gate_up) or is_reordered(down)
     if isinstance(x, QuantizedTensor) and (in_steps or not _multiplies(gate_up, x)):
         x = dequantize(x, torch.bfloat16)
+        if input_format in (None, "fp8") and not isinstance(gate_up, Int4Weight):
+            input_format = "none"  # FP8 in other blocks would round the tokens as much again.
     call = Call(
         x, expert_ids, expert_weights, gate_up, down, gate, limit, gate_up_bias, down_bias,
         first_expert, expert_map, weights_on_input, scale, combine, input_format, batch_invariant,
