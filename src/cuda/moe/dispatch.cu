@@ -125,15 +125,14 @@ __global__ void __launch_bounds__(kThreads, 1) dispatch(const __grid_constant__ 
   params.teams.quantize_or_round<kRun>(0, tokens, ScatteredRows<T, kRun>{params, first_token});
 }
 
-/// A warp copies one row to another, a `Unit` to each lane at a time.
-template <class Unit, class Element>
+/// A warp copies one row to another, a run to each lane at a time.
+template <class T, int kRun>
 __device__ __forceinline__ void copy_row(const ConstMatrix& source, int from, const Matrix& out,
                                          int to) {
-  constexpr int kRun = sizeof(Unit) / sizeof(Element);
   for (std::int64_t col = WarpLanes::index() * kRun; col < source.cols;
        col += WarpLanes::kCount * kRun) {
-    *reinterpret_cast<Unit*>(run_at<Element, kRun>(out, to, col)) =
-        *reinterpret_cast<const Unit*>(run_at<Element, kRun>(source, from, col));
+    store_run(run_at<T, kRun>(out, to, col),
+              *reinterpret_cast<const Pack<T, kRun>*>(run_at<T, kRun>(source, from, col)));
   }
 }
 
@@ -152,11 +151,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int row = sorted.rows[index];
     if (row < 0) continue;
     if (params.is_wide) {
-      copy_row<uint4, Fp8::Code>(x.codes, token, out.codes, row);
+      copy_row<Fp8::Code, Teams::kWideRun>(x.codes, token, out.codes, row);
     } else {
-      copy_row<Fp8::Code, Fp8::Code>(x.codes, token, out.codes, row);
+      copy_row<Fp8::Code, 1>(x.codes, token, out.codes, row);
     }
-    copy_row<float, float>(x.scales, token, out.scales, row);
+    copy_row<float, 1>(x.scales, token, out.scales, row);
   }
 }
 
@@ -176,7 +175,10 @@ void run(const DispatchStep& step, const Context& context) {
       .blocks = ceil_div(tokens, params.tokens_per_block),
       .threads = kThreads,
       .shared_bytes = (step.choices.experts + 1) * static_cast<int>(sizeof(int))};
-  if (has_codes(step.x)) return launch<dispatch_codes>(params, shape, device, context.stream);
+  if (has_codes(step.x)) {
+    launch<dispatch_codes>(params, shape, device, context.stream);
+    return;
+  }
   with_runs<Teams::kWideRun>(x.dtype, is_wide, [&]<class T, int kRun> {
     launch<dispatch<T, kRun>>(params, shape, device, context.stream);
   });

@@ -24,7 +24,8 @@ class IntegerWeights<Format::qserve> {
              thread.lane * kChunkBytes;
     const ConstMatrix& groups =
         thread.lane < kGroupWords ? inputs.group_scales : inputs.group_zeros;
-    group_words_ = static_cast<const std::byte*>(of_expert(groups, tile.expert).data) + channel +
+    group_words_ = static_cast<const std::byte*>(groups.data) +
+                   tile.expert * groups.rows * groups.row_stride + channel +
                    thread.lane % kGroupWords * 4;
     group_stride_ = groups.row_stride;
   }
