@@ -14,7 +14,7 @@ template <class Memory>
 struct BasicInt8Rows {
   BasicMatrix<Memory> codes;
   BasicMatrix<Memory> scales;  ///< `[rows, 1]`, in bf16, fp16 or fp32.
-  /// Likewise, or null data: each row's sum before quantising, which per-channel weights need.
+  /// Likewise, or null data: each row's sum once quantised, which per-channel weights need.
   BasicMatrix<Memory> sums{};
 
   /// Adding const is implicit, as it is for pointers.

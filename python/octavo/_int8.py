@@ -15,7 +15,7 @@ from octavo._arguments import FLOATS, check_choice, check_tensor, check_tensors,
 class Int8Rows:
     """int8 codes of shape `[..., K]`, with a bf16, fp16 or fp32 scale for each row.
 
-    A value is `code * scale`. `sums` has each row's sum before quantising, which only per-channel
+    A value is `code * scale`. `sums` has the sum of each row's values, which only per-channel
     weights need. Both have the shape `[..., 1]` or `[...]`.
     """
 

@@ -81,6 +81,13 @@ void to_int8(const Run& run, float floor, const Int8Rows& out, std::int64_t row,
   kernels.store(out.scales, {row}, {&scale, 1});
   kernels.load(out.scales, {row}, {&scale, 1});  // As it was rounded.
   if (run.count > 0) kernels.encode(run, scale, out.codes, {row});
+  if (out.sums.data == nullptr) return;
+  std::int64_t codes = 0;
+  for (std::int64_t col = 0; col < run.count; ++col) {
+    codes += *element<std::int8_t>(out.codes, row, col);
+  }
+  const float sum = int8::row_sum(codes, scale);
+  kernels.store(out.sums, {row}, {&sum, 1});
 }
 
 template <class Source>
@@ -88,18 +95,13 @@ void to_int8(const Int8Step<Source>& step, const Host& host) {
   const RowKernels& kernels = host.kernels.rows;
   const Int8Rows& out = step.out;
   const std::int64_t cols = out.codes.cols;
-  const bool wants_sums = out.sums.data != nullptr;
   for_each_row(out.codes, host, [&](Row& values, std::int64_t row) {
     if constexpr (std::is_same_v<Source, ConstMatrix>) {
       to_int8({step.source, {row}, cols}, step.floor, out, row, kernels);
-      if (wants_sums && cols > 0) values.compute(step.source, row);
     } else {
       if (cols > 0) values.compute(step.source, row);
       to_int8({values.matrix(), {}, cols}, step.floor, out, row, kernels);
     }
-    if (!wants_sums) return;
-    const float sum = kernels.sum(values.values());
-    kernels.store(out.sums, {row}, {&sum, 1});
   });
 }
 

@@ -37,7 +37,6 @@ struct RowKernels {
   /// Stores `value / scale` as FP8 or INT8. `scale` was made from an `amax` that covers the run.
   void (*encode)(const Run& run, float scale, const Matrix& codes, At at);
   /// In the order that activation.hpp states.
-  float (*sum)(std::span<const float> values);
   float (*sum_of_squares)(std::span<const float> values);
   void (*gate)(std::span<float> gates, const float* ups, float limit);
   void (*add_weighted)(std::span<float> sums, const float* values, float weight);

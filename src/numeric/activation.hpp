@@ -43,7 +43,7 @@ OCTAVO_HOST_DEVICE float gated(float gate, float up, float limit) {
   return limit > 0 ? silu(at_most(gate, limit)) * within(up, limit) : silu(gate) * up;
 }
 
-/// A row's values, or their squares, are summed in runs of `kNormRun` values, which are dealt in
+/// A row's squares are summed in runs of `kNormRun` values, which are dealt in
 /// turn to `kNormSums` running sums. Those are then added in neighbouring pairs, the pairs' sums
 /// likewise, and so on.
 inline constexpr int kNormRun = 16;

@@ -34,6 +34,12 @@ OCTAVO_HOST_DEVICE float row_scale(float amax, float floor, DType stored) {
   return stored == DType::fp16 && scale < kLeastFp16 ? kLeastFp16 : scale;
 }
 
+/// Of the values as they were quantised. A channel's zero must cancel in the very codes that were
+/// multiplied: with the sum of the original values, their rounding errors would count threefold.
+OCTAVO_HOST_DEVICE float row_sum(std::int64_t sum_of_codes, float scale) {
+  return static_cast<float>(sum_of_codes) * scale;
+}
+
 /// A NaN gives 0. Its row's scale shows it.
 OCTAVO_HOST_DEVICE int code_of(float quotient) {
   constexpr float kRounder = 0x1.8p23F;  // The sum's last place is 1, so the adder rounds.

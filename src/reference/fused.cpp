@@ -3,7 +3,6 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "numeric/activation.hpp"
@@ -16,13 +15,12 @@ namespace {
 
 using Row = std::vector<float>;
 
-/// `add(sum, value)` over the row, in the order that activation.hpp states.
-template <class Add>
-float ordered_sum(const Row& values, Add add) {
+/// In the order that activation.hpp states.
+float sum_of_squares(const Row& values) {
   std::array<float, kNormSums> sums{};
   for (std::size_t col = 0; col < values.size(); ++col) {
     float& sum = sums[col / kNormRun % kNormSums];
-    sum = add(sum, values[col]);
+    sum = std::fma(values[col], values[col], sum);
   }
   for (int distance = 1; distance < kNormSums; distance *= 2) {
     for (int i = 0; i < kNormSums; i += 2 * distance) sums[i] += sums[i + distance];
@@ -54,9 +52,7 @@ Row row_of(const Norming& source, std::int64_t row) {
     store(residual, row, col, load(residual, row, col) + load(x, row, col));
   }
   Row values = row_of(adds ? residual : x, row);
-  const float squares =
-      ordered_sum(values, [](float sum, float value) { return std::fma(value, value, sum); });
-  const float factor = inverse_rms(squares, x.cols, epsilon);
+  const float factor = inverse_rms(sum_of_squares(values), x.cols, epsilon);
   for (std::int64_t col = 0; col < x.cols; ++col)
     values[col] = values[col] * factor * load(weight, 0, col);
   return values;
@@ -75,11 +71,13 @@ void to_int8(const auto& step) {
     for (const float value : values) amax = max_magnitude(amax, value);
     store(out.scales, row, 0, int8::row_scale(amax, step.floor, out.scales.dtype));
     const float scale = load(out.scales, row, 0);
+    std::int64_t sum = 0;
     for (std::int64_t col = 0; col < out.codes.cols; ++col) {
-      *element<std::int8_t>(out.codes, row, col) =
-          static_cast<std::int8_t>(int8::code_of(values[col] / scale));
+      const int code = int8::code_of(values[col] / scale);
+      *element<std::int8_t>(out.codes, row, col) = static_cast<std::int8_t>(code);
+      sum += code;
     }
-    if (out.sums.data != nullptr) store(out.sums, row, 0, ordered_sum(values, std::plus()));
+    if (out.sums.data != nullptr) store(out.sums, row, 0, int8::row_sum(sum, scale));
   }
 }
 

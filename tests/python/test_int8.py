@@ -35,8 +35,7 @@ def assert_quantizes(got, want):
     exact = want.abs().amax(1, keepdim=True).clamp(min=1e-4) / 127
     torch.testing.assert_close(scales, exact, rtol=rounding, atol=2**-25)
     assert ((got.codes - (want / scales).clamp(-127, 127)).abs() <= 0.501).all()
-    error = (got.sums - want.sum(1, keepdim=True)).abs()
-    assert (error <= 3e-6 * want.abs().sum(1, keepdim=True)).all()
+    assert torch.equal(got.sums, got.codes.sum(1, keepdim=True) * got.scales.float())
 
 
 @given(**ROWS)

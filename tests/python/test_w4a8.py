@@ -29,6 +29,15 @@ def test_scales_may_lack_their_last_axis(device, row):
         assert_same_bits(part.run(), view(want))
 
 
+@pytest.mark.parametrize("m", [1, 16])
+def test_a_channels_zero_adds_nothing_to_the_inputs_error(backend_device, m):
+    """With the sum of the unquantised inputs it would be 2.2%."""
+    weight = octavo.quantize_int4(torch.randn(256, 1024, device=backend_device), None)
+    x = torch.randn(m, 1024, device=backend_device).half()
+    want = x.float() @ octavo.dequantize(weight, torch.float32).T
+    assert (octavo.linear(x, weight) - want).norm() < 0.011 * want.norm()
+
+
 @over_exact_rows
 def test_every_gpu_plan_gives_the_references_bits(gpu_backend, row, monkeypatch):
     case = Case(row, 19, 72, 4112, "cuda", Data.RANDOM, bias=torch.float32)

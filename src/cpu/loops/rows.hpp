@@ -34,12 +34,21 @@ class RowLoops {
     });
   }
 
-  [[gnu::flatten]] static float sum(std::span<const float> values) {
-    return ordered_sum(values, [](float sum, float value) { return sum + value; });
-  }
-
+  /// The runs are independent chains, which the processor overlaps.
   [[gnu::flatten]] static float sum_of_squares(std::span<const float> values) {
-    return ordered_sum(values, [](float sum, float value) { return fmaf(value, value, sum); });
+    std::array<float, kNormSums> sums{};
+    for (std::size_t first = 0; first < values.size(); first += kNormRun) {
+      float& kept = sums[first / kNormRun % kNormSums];
+      float sum = kept;
+      for (std::size_t i = first; i < std::min(first + kNormRun, values.size()); ++i) {
+        sum = fmaf(values[i], values[i], sum);
+      }
+      kept = sum;
+    }
+    for (std::size_t count = kNormSums / 2; count > 0; count /= 2) {
+      for (std::size_t i = 0; i < count; ++i) sums[i] = sums[2 * i] + sums[2 * i + 1];
+    }
+    return sums[0];
   }
 
   [[gnu::flatten]] static void gate(std::span<float> gates, const float* ups, float limit) {
@@ -58,24 +67,6 @@ class RowLoops {
       const float bias = zeros != nullptr ? int8::offset(zeros[i], row_sum, biases[i]) : biases[i];
       biases[i] = int8::result(sums[i], scales[i], token_scale, bias);
     }
-  }
-
- private:
-  /// The runs are independent chains, which the processor overlaps.
-  static float ordered_sum(std::span<const float> values, auto add) {
-    std::array<float, kNormSums> sums{};
-    for (std::size_t first = 0; first < values.size(); first += kNormRun) {
-      float& kept = sums[first / kNormRun % kNormSums];
-      float sum = kept;
-      for (std::size_t i = first; i < std::min(first + kNormRun, values.size()); ++i) {
-        sum = add(sum, values[i]);
-      }
-      kept = sum;
-    }
-    for (std::size_t count = kNormSums / 2; count > 0; count /= 2) {
-      for (std::size_t i = 0; i < count; ++i) sums[i] = sums[2 * i] + sums[2 * i + 1];
-    }
-    return sums[0];
   }
 };
 

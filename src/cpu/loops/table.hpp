@@ -68,8 +68,8 @@ consteval Kernels kernels_for() {
   using Row = RowLoops<Isa>;
   using Code = CodeLoops<Isa>;
   using W4A8 = W4A8Loops<Isa>;
-  return {.rows = {Row::load, Row::store, Code::amax, Code::encode, Row::sum, Row::sum_of_squares,
-                   Row::gate, Row::add_weighted, Row::finish},
+  return {.rows = {Row::load, Row::store, Code::amax, Code::encode, Row::sum_of_squares, Row::gate,
+                   Row::add_weighted, Row::finish},
           .dots = for_each_decoder<ByTokens<DotKernels>>(
               []<class Codes>(Codes) { return dots_for<Isa, Codes>(); }),
           .records = for_each_decoder<ByTokens<RecordKernels>, Storage::records>(

@@ -10,8 +10,6 @@ namespace {
 struct Int8Output : Int8Rows {
   float floor;
 
-  __host__ __device__ const Matrix& row_sums() const { return sums; }
-
   __device__ float scale_for(float amax) const {
     const float exact = int8::row_scale(amax, floor, scales.dtype);
     return with_float_type(scales.dtype, [&]<class Stored>(Stored) {

@@ -27,4 +27,15 @@ __device__ __forceinline__ auto encode_int8(Pack<float, kRun> run, const Encoder
   }
 }
 
+__device__ __forceinline__ int add_codes(int sum, std::int8_t code) { return sum + code; }
+
+template <int kWords>
+__device__ __forceinline__ int add_codes(int sum, const Pack<std::uint32_t, kWords>& codes) {
+#pragma unroll
+  for (const std::uint32_t word : codes.values) {
+    sum = __dp4a(static_cast<int>(word), 0x0101'0101, sum);
+  }
+  return sum;
+}
+
 }  // namespace octavo::gpu

@@ -15,7 +15,6 @@ namespace {
 struct Fp8Output : Quantized {
   QuantizeOptions options;
 
-  __host__ __device__ static Matrix row_sums() { return {}; }
   __device__ float scale_for(float amax) const { return block_scale(amax, options); }
 
   template <int kRun>

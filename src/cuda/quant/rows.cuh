@@ -31,7 +31,8 @@ __device__ __forceinline__ void for_each_own_run(std::int64_t cols, int first_tu
   }
 }
 
-__device__ __forceinline__ float sum_across_lanes(float sum) {
+template <class Sum>
+__device__ __forceinline__ Sum sum_across_lanes(Sum sum) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2)
     sum += __shfl_xor_sync(kAllLanes, sum, distance);
@@ -39,13 +40,14 @@ __device__ __forceinline__ float sum_across_lanes(float sum) {
 }
 
 /// A second call must follow another barrier.
-__device__ __forceinline__ float sum_across_threads(float sum) {
-  __shared__ float of_warp[kNormSums / 32];
+template <class Sum>
+__device__ __forceinline__ Sum sum_across_threads(Sum sum) {
+  __shared__ Sum of_warp[kNormSums / 32];
   const unsigned lane = threadIdx.x % 32;
   sum = sum_across_lanes(sum);
   if (lane == 0) of_warp[threadIdx.x / 32] = sum;
   __syncthreads();
-  return sum_across_lanes(lane < blockDim.x / 32 ? of_warp[lane] : 0);
+  return sum_across_lanes(lane < blockDim.x / 32 ? of_warp[lane] : Sum{0});
 }
 
 template <class T, int kRun>
@@ -83,13 +85,6 @@ __device__ __forceinline__ Pack<T, kRun> take_run(const Norming& source, std::in
   const auto rounded = convert_run<T>(sums);
   store_run(residual, rounded);
   return rounded;
-}
-
-template <int kRun>
-__device__ __forceinline__ float add_values(float sum, const Pack<float, kRun>& run) {
-#pragma unroll
-  for (const float value : run.values) sum = __fadd_rn(sum, value);  // Never fused with a product.
-  return sum;
 }
 
 template <int kRun>

@@ -8,6 +8,7 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/quant/int8.cuh"
 #include "cuda/quant/paired_run.cuh"
 #include "cuda/quant/rows.cuh"
 #include "cuda/warp.cuh"
@@ -17,7 +18,7 @@ namespace octavo::gpu::whole_row {
 /// `Output` is the format. It has the matrices `codes` and `scales`, and these functions:
 ///   scale_for(amax)            the row's scale, as it will be stored
 ///   encode(run, encoder)       a run's codes
-///   row_sums()                 where each row's sum goes, with null data if it is not wanted
+/// An INT8 one also has `sums`, with null data if they are not wanted.
 template <class Source, class Output>
 struct Params {
   Source source;
@@ -89,11 +90,12 @@ __global__ void __launch_bounds__(kNormSums, std::is_same_v<Source, Gating> ? 1 
 
   const float scale = out.scale_for(max_across_threads(amax));
   const Encoder encoder(scale);
-  const bool wants_sum = out.row_sums().data != nullptr;
-  float sum = 0;
+  constexpr bool kHasSums = requires { out.sums; };
+  int sum = 0;
   const auto store = [&](int col, const Pack<float, kRun>& run) {
-    store_codes(run_at<std::uint8_t, kRun>(out.codes, blockIdx.x, col), out.encode(run, encoder));
-    if (wants_sum) sum = add_values(sum, run);
+    const auto codes = out.encode(run, encoder);
+    store_codes(run_at<std::uint8_t, kRun>(out.codes, blockIdx.x, col), codes);
+    if constexpr (kHasSums) sum = add_codes(sum, codes);
   };
   // The rare scale that needs true division starts the row afresh, which keeps that long code out
   // of the unrolled loop.
@@ -102,9 +104,11 @@ __global__ void __launch_bounds__(kNormSums, std::is_same_v<Source, Gating> ? 1 
   for_each_own_run<kRun>(cols, is_usual ? kKept : 0,
                          [&](int col) { store(col, widened(load(col))); });
   if (threadIdx.x == 0) store_float(out.scales, blockIdx.x, 0, scale);
-  if (!wants_sum) return;
-  sum = sum_across_threads(sum);
-  if (threadIdx.x == 0) store_float(out.row_sums(), blockIdx.x, 0, sum);
+  if constexpr (kHasSums) {
+    if (out.sums.data == nullptr) return;
+    const auto total = sum_across_threads<std::int64_t>(sum);
+    if (threadIdx.x == 0) store_float(out.sums, blockIdx.x, 0, int8::row_sum(total, scale));
+  }
 }
 
 /// Whether the codes can be stored in runs of `kNormRun`.
@@ -113,11 +117,11 @@ inline bool takes_runs(const Matrix& codes) {
 }
 
 /// A few rows finish soonest with a thread for each run. When that is more threads than the device
-/// holds, each takes several runs, so that more bytes are in flight. A sum's order forbids that.
+/// holds, each takes several runs, so that more bytes are in flight.
 template <class T, int kRun, class Source, class Output>
 void launch_rows(const Source& source, const Output& out, const DeviceScope& device, void* stream) {
   LaunchShape shape = block_for_each_row(out.codes);
-  if (kIsPlain<Source> && kRun == kNormRun && out.row_sums().data == nullptr) {
+  if (kIsPlain<Source> && kRun == kNormRun) {
     const int resident = 2 * kNormSums * target_of(device.index()).sm_count;
     const int fewest = ceil_div(static_cast<int>(out.codes.cols), kKeptRuns<Source, T> * kNormRun);
     const int threads = std::max({resident / shape.blocks / 32 * 32, round_up(fewest, 32), 32});

@@ -10,7 +10,6 @@
 #include <cstdint>
 
 #include "cuda/quant/int8.cuh"
-#include "cuda/quant/rows.cuh"
 #include "cuda/sm90/epilogue/staging.cuh"
 #include "cuda/sm90/load/factors.cuh"
 #include "numeric/int8.hpp"
@@ -42,13 +41,12 @@ class LoneToken {
  private:
   using Run = Pack<std::uint32_t, kWideRun / 2>;
   static constexpr int kThreads = T::kConsumerThreads;
-  static constexpr int kWarpSums = kNormSums / kWarpSize;
   static constexpr float kFloor = Int8Options{}.floor;
 
   /// They borrow the first warp's staging, which is idle until its mainloop ends.
   struct Partials {
     std::uint32_t magnitudes[T::kConsumerWarps];
-    float sums[kWarpSums];
+    int sums[T::kConsumerWarps];
   };
   static_assert(sizeof(Partials) <= T::kBufferBytes);
 
@@ -93,8 +91,10 @@ class LoneToken {
   template <class Value>
   __device__ void quantize(const plan::Tile& tile, Value amax) const {
     const float scale = int8::row_scale(static_cast<float>(amax), kFloor, DType::fp32);
-    encode<Value>(tile, Encoder(scale));
-    const float row_sum = params_.factors.of[Factors::zero].data != nullptr ? sum<Value>() : 0;
+    const Encoder encoder(scale);
+    encode<Value>(tile, encoder);
+    const bool has_zeros = params_.factors.of[Factors::zero].data != nullptr;
+    const float row_sum = has_zeros ? int8::row_sum(sum_of_codes<Value>(encoder), scale) : 0;
     if (threadIdx.x == 0) {
       *staged_factors<T>(params_.ring, thread_, Factors::token_scale) = scale;
       *staged_factors<T>(params_.ring, thread_, Factors::row_sum) = row_sum;
@@ -103,34 +103,34 @@ class LoneToken {
   }
 
   template <class Value>
+  __device__ auto codes_at(int col, const Encoder& encoder) const {
+    return encode_int8(convert_run<float>(bit_cast<Pack<Value, kWideRun>>(read(col))), encoder);
+  }
+
+  template <class Value>
   __device__ void encode(const plan::Tile& tile, const Encoder& encoder) const {
     const int share = tile.blocks() * T::kDepth;
 #pragma unroll 1
     for (int col = thread_index() * kWideRun; col < share; col += kThreads * kWideRun) {
-      const auto run = bit_cast<Pack<Value, kWideRun>>(read(tile.first_block * T::kDepth + col));
       std::byte* codes = thread_.shared_at(lone_token_offset<T>(col / T::kDepth) + col % T::kDepth);
       store_codes(reinterpret_cast<std::uint8_t*>(codes),
-                  encode_int8(convert_run<float>(run), encoder));
+                  codes_at<Value>(tile.first_block * T::kDepth + col, encoder));
     }
   }
 
-  /// In the order that activation.hpp states.
+  /// Of the whole row, and not only of this block's share.
   template <class Value>
-  __device__ float sum() const {
-#pragma unroll 1
-    for (int index = thread_index(); index < kNormSums; index += kThreads) {
-      float sum = 0;
-#pragma unroll 1
-      for (int col = index * kNormRun; col < cols(); col += kNormSums * kNormRun) {
-        const auto run = load_run<Value, kNormRun>(row<Value>() + col);
-#pragma unroll
-        for (const float value : run.values) sum += value;
-      }
-      sum = sum_across_lanes(sum);
-      if (thread_.lane == 0) partials_.sums[index / kWarpSize] = sum;
+  __device__ int sum_of_codes(const Encoder& encoder) const {
+    int sum = 0;
+#pragma unroll 2
+    for (int col = thread_index() * kWideRun; col < cols(); col += kThreads * kWideRun) {
+      sum = add_codes(sum, codes_at<Value>(col, encoder));
     }
+    sum = __reduce_add_sync(kAllLanes, sum);
+    if (thread_.lane == 0) partials_.sums[thread_.warp] = sum;
     meet();
-    return sum_across_lanes(thread_.lane < kWarpSums ? partials_.sums[thread_.lane] : 0);
+    return __reduce_add_sync(kAllLanes,
+                             thread_.lane < T::kConsumerWarps ? partials_.sums[thread_.lane] : 0);
   }
 
   const DenseParams& params_;
