@@ -15,7 +15,7 @@ from octavo._int4.weight import int4_expert
 from octavo._moe.call import Call, moe_arguments
 from support import FLOATS, assert_same_bits, embed, rows_of
 
-EVERY_STACK = [None, *STACKS, "qserve-128"]
+EVERY_STACK = [None, *STACKS, *QSERVE_STACKS]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -23,7 +23,7 @@ def test_matches_float64(backend_device, dtype):
     Layer(37, backend_device, dtype=dtype).check()
 
 
-@pytest.mark.parametrize("stack", [*EVERY_STACK, "qserve-channel"])
+@pytest.mark.parametrize("stack", EVERY_STACK)
 def test_none_multiplies_the_inputs_as_they_are(backend_device, stack):
     for dtype, hidden, width in [
         (torch.bfloat16, 256, 128),

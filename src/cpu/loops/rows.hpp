@@ -55,9 +55,25 @@ class RowLoops {
     for (std::size_t i = 0; i < gates.size(); ++i) gates[i] = gated(gates[i], ups[i], limit);
   }
 
+  /// The loop is vectorised only where its function is a constant, and it has no caps.
   [[gnu::flatten]] static void any_gate(std::span<float> gates, const float* ups,
-                                        GateFunction function) {
-    for (std::size_t i = 0; i < gates.size(); ++i) gates[i] = function(gates[i], ups[i]);
+                                        GateFunction gate) {
+    using enum Gate::Function;
+    const auto apply = [=](GateFunction known) {
+      for (std::size_t i = 0; i < gates.size(); ++i) gates[i] = known(gates[i], ups[i]);
+    };
+    const auto uncapped = [&](Gate::Function function) {
+      return GateFunction{{function, gate.layout, gate.alpha, gate.up_offset}, gate.limit};
+    };
+    if (gate.gate_cap > 0 || gate.up_cap > 0) {
+      apply(gate);
+    } else if (gate.function == gelu_tanh) {
+      apply(uncapped(gelu_tanh));
+    } else if (gate.function == relu2) {
+      apply(uncapped(relu2));
+    } else {
+      apply(uncapped(silu));
+    }
   }
 
   [[gnu::flatten]] static void add_weighted(std::span<float> sums, const float* values,
