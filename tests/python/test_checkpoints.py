@@ -15,6 +15,7 @@ import octavo
 from octavo._cli import main
 from tiny_models import (
     CONFIGS,
+    IS_OLDEST_TRANSFORMERS,
     distance,
     edit_config,
     edit_tensors,
@@ -345,9 +346,22 @@ def test_experts_whose_codes_are_split_or_renamed_and_whose_scales_are_not(tmp_p
     del model.hf_quantizer, model._weight_conversions, model.save_pretrained
     model.save_pretrained(tmp_path)
     keys = load_file(tmp_path / "model.safetensors")
-    assert any(key.endswith("experts.down_proj_scale_inv") for key in keys)
+    # The oldest transformers takes the scales along, and drops their axes of length 1.
+    assert IS_OLDEST_TRANSFORMERS or any(x.endswith("experts.down_proj_scale_inv") for x in keys)
     assert not any(key.endswith("experts.down_proj") for key in keys)
     assert distance(load(tmp_path), model) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_tensors_that_are_renamed_take_the_type_that_is_asked_for(tmp_path, dtype):
+    model = octavo.convert(make("mixtral").bfloat16(), input_format="none")
+    model.save_pretrained(tmp_path)
+    assert "model.layers.0.block_sparse_moe.gate.weight" in load_file(
+        tmp_path / "model.safetensors"
+    )
+    loaded = load(tmp_path, dtype=dtype)
+    assert {each.dtype for each in loaded.parameters()} == {dtype}
+    assert distance(loaded, model.to(dtype)) < 0.01
 
 
 def test_unused_tensors_are_named_in_a_warning(fp8):

@@ -51,6 +51,7 @@ FOREIGN = {
     "fp4-experts": ("qwen3_moe", "mxfp4 fp8"),
     "w4afp8": ("qwen3_moe", "int4 fp8"),
 }
+IS_OLDEST_TRANSFORMERS = transformers.__version__.startswith("5.17.")
 QUANTIZED = (octavo.nn.QuantizedLinear, octavo.nn.QuantizedExperts)
 
 

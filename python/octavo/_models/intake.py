@@ -54,6 +54,7 @@ class Intake:
         self.routes: dict[str, names.Route] = {}
         self.model, report = self._load(dtype, options)
         self._check(report)
+        self._cast_renamed()
         self.unused = [self._offers.stored_key(key) for key in self._unused(report)]
 
     @property
@@ -87,11 +88,9 @@ class Intake:
 
     def values(self, name: str, device: torch.device) -> Tensor:
         """Those of a tensor that has a proxy, in the type that transformers would have given it."""
-        plan = self.model._get_dtype_plan(self.model.config.dtype)
         blank = self.blanks[name]
-        dtype = next((plan[each] for each in plan if re.search(each, name)), blank.dtype)
         module, _, parameter = name.rpartition(".")
-        result = torch.empty(blank.shape, dtype=dtype, device=device)
+        result = torch.empty(blank.shape, dtype=self._dtype(name), device=device)
         for expert in range(len(blank)) if blank.dim() == 3 else [None]:
             slot = Slot(module, parameter, False, expert)
             slot.whole_in(result).copy_(values(self.read(slot, device)))
@@ -117,6 +116,21 @@ class Intake:
     def _proxy(self, name: str) -> Tensor:
         proxy: Tensor = self.model.get_parameter_or_buffer(name)
         return proxy
+
+    def _dtype(self, name: str) -> torch.dtype:
+        plan = self.model._get_dtype_plan(self.model.config.dtype)
+        planned = (plan[each] for each in plan if re.search(each.replace("*", ".*"), name))
+        return next(planned, self.blanks[name].dtype)
+
+    def _cast_renamed(self) -> None:
+        """transformers 5.17 leaves a quantised model's renamed tensors in their stored types.
+
+        One that has the model's type keeps it, even if it is listed to be fp32. That loses nothing,
+        and that release cannot run DeepSeek-V4 in 16 bits with its norms in fp32.
+        """
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            if tensor.is_floating_point() and tensor.dtype != self.blanks.get(name, tensor).dtype:
+                tensor.data = tensor.data.to(self._dtype(name))
 
     def _shaped(self, name: str, proxy: Tensor, matrix: Matrix, *shape: int) -> Matrix:
         if tuple(matrix.shape) != shape:
@@ -163,10 +177,14 @@ class Intake:
             for x in each.targets
         }
         wrong = [(name, got) for name, got, _ in report["mismatched_keys"]]
-        for name in self.deferred:
-            proxy, blank = self._proxy(name), self.blanks[name]
-            if proxy.shape[:-2] != blank.shape[:-2] or min(proxy.shape[-2:]) > 1:
-                wrong.append((name, proxy.shape[:-2] + blank.shape[-2:]))
+        for name in keys:
+            tensor, blank = self._proxy(name), self.blanks[name]
+            if name in self.deferred:
+                if tensor.shape[:-2] != blank.shape[:-2] or min(tensor.shape[-2:]) > 1:
+                    wrong.append((name, tensor.shape[:-2] + blank.shape[-2:]))
+            # transformers 5.17 checks no shape in a quantised model. A tie can bring a proxy.
+            elif tensor.is_floating_point() and tensor.shape != blank.shape:
+                wrong.append((name, tensor.shape))
         for name, got in sorted(wrong)[:1]:
             expected = f"shape {list(self.blanks[name].shape)} as the config implies"
             raise files.refusal(keys[name], f"{expected}, got {list(got)}")

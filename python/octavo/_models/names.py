@@ -124,7 +124,9 @@ def stored_one_by_one(
         else:
             split[name] = weight
     simple = [x for x in conversions if isinstance(x, WeightRenaming) or _splits_experts(x)]
-    return as_stored(model, simple, split)
+    # transformers 5.17 drops every axis of length 1 as it splits a stack, and a proxy has one.
+    stored = as_stored(model, simple, split)
+    return {key: x.reshape(-1, 1) if x.dim() < 2 else x for key, x in stored.items()}
 
 
 def as_stored(
