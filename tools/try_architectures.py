@@ -1,7 +1,8 @@
 """Quantises a tiny model of each causal architecture, and loads it in Octavo and in transformers.
 
 It prints a line for each, and fails if Octavo writes a checkpoint that it then reads wrongly, or if
-transformers reads one wrongly and Octavo gave no warning of that.
+transformers reads one wrongly and Octavo gave no warning of that. transformers is given no
+options, and then `dequantize=True`, with which it may raise an error but not be wrong.
 """
 
 import argparse
@@ -103,11 +104,26 @@ def distance(got: Any, want: Any) -> float:
     return float((logits(got) - logits(want)).norm() / logits(want).norm())
 
 
-def read_by_transformers(folder: Path) -> Any:
+def read_by_transformers(folder: Path, dequantize: bool = False) -> Any:
+    """With unquantised inputs. Block FP8 is always dequantised, as it is where there is no GPU."""
     method = json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
-    kind = transformers.FineGrainedFP8Config if method == "fp8" else None
-    settings = (kind or transformers.CompressedTensorsConfig)(dequantize=True)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
+    options: dict[str, Any] = {}
+    if method == "fp8":
+        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    elif dequantize:
+        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    for module in model.modules():
+        module.quantization_enabled = False
+    return model
+
+
+def fault_in_transformers(folder: Path, ours: Any, dequantize: bool) -> str:
+    try:
+        off = distance(read_by_transformers(folder, dequantize), ours)
+    except Exception as error:
+        return f"error: {error!r}"[:120]
+    return "" if off < SAME else f"off by {off:.2f}"
 
 
 def verdict(source: Path, out: Path, format: str) -> str:
@@ -130,15 +146,14 @@ def verdict(source: Path, out: Path, format: str) -> str:
             return "FAILED: changed by saving"
         if format == "w4a8":
             return "right"
-        try:
-            fault = (
-                "" if (off := distance(read_by_transformers(out), ours)) < SAME else f"{off:.2f}"
-            )
-        except Exception as error:
-            fault = repr(error)[:120]
+        fault = fault_in_transformers(out, ours, dequantize=False)
+        if not fault and format != "fp8":
+            fault = fault_in_transformers(out, ours, dequantize=True)
+            if fault.startswith("error"):
+                return f"right, but not with dequantize=True: {fault}"
     if not fault:
         return "right, but warned" if is_warned else "right"
-    return "warned" if is_warned else f"FAILED: in transformers: {fault}"
+    return f"warned: {fault}" if is_warned else f"FAILED: in transformers: {fault}"
 
 
 def main() -> None:

@@ -212,7 +212,7 @@ def test_a_refusal_leaves_the_model_unchanged(form):
 
 def test_it_warns_of_layers_that_transformers_would_misread():
     with pytest.warns(UserWarning, match="transformers misreads Conv1D"):
-        octavo.convert(make("gpt2"), "fp8-channel")
+        octavo.convert(make("gpt2"), "int4")
 
 
 @pytest.mark.parametrize(

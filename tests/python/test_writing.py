@@ -1,12 +1,9 @@
-"""What `octavo quantize` and `save_pretrained` write, as Octavo and transformers read it."""
-
-import json
-import warnings
+"""What `octavo quantize` and `save_pretrained` write, and how Octavo reads it."""
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import octavo
 from octavo._cli import main
@@ -19,22 +16,10 @@ from tiny_models import (
     make,
     quantized,
     quantized_layers,
-    saved,
+    settings_of,
 )
 
 FOUR_BIT = ["int4", "mxfp4", "nvfp4"]
-
-
-def settings_of(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
-
-
-def read_by_transformers(folder):
-    is_fp8 = settings_of(folder)["quant_method"] == "fp8"
-    kind = transformers.FineGrainedFP8Config if is_fp8 else transformers.CompressedTensorsConfig
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=kind(dequantize=True)
-    )
 
 
 @pytest.mark.filterwarnings("ignore:transformers misreads")
@@ -48,32 +33,6 @@ def test_every_way_to_quantise_gives_the_same_model(tmp_path, kind, form):
     for other in (load(out), load(tmp_path / "saved"), load(tmp_path / "plain", format=form)):
         assert set(quantized_layers(other)) == set(quantized_layers(model))
         assert distance(other, model) == 0
-
-
-@pytest.mark.parametrize("way", ["command", "save_pretrained", "stacked source"])
-@pytest.mark.parametrize("form", ["fp8", "fp8-channel", "int8", "int4", "mxfp4"])
-@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
-def test_transformers_reads_experts(tmp_path, kind, form, way):
-    pytest.importorskip("compressed_tensors")
-    original, out = saved(kind, tmp_path / "plain"), tmp_path / "out"
-    if way == "stacked source":
-        save_file(original.state_dict(), tmp_path / "plain" / "model.safetensors")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "transformers misreads")
-        if way == "save_pretrained":
-            octavo.convert(original, form).save_pretrained(out)
-        else:
-            assert main(["quantize", str(tmp_path / "plain"), str(out), "--format", form]) == 0
-    assert distance(read_by_transformers(out), load(out, input_format="none")) < 0.01
-
-
-@pytest.mark.parametrize("form", FOUR_BIT)
-def test_transformers_reads_4_bits_with_no_options(tmp_path, form):
-    pytest.importorskip("compressed_tensors")
-    make("llama").bfloat16().save_pretrained(tmp_path / "plain")
-    assert main(["quantize", str(tmp_path / "plain"), str(tmp_path / "out"), "--format", form]) == 0
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert distance(theirs, load(tmp_path / "out")) < 0.03
 
 
 def test_int4_has_zeros_and_groups_of_32_but_its_experts_are_symmetric(tmp_path):
@@ -104,21 +63,6 @@ def test_the_config_lists_every_matrix_that_is_stored_unquantised(tmp_path, kind
     plain = {name for name, x in layers.items() if x.dim() == 2 and x.element_size() > 1}
     assert any(name.endswith(".gate") for name in plain)
     assert set(settings_of(out)["modules_to_not_convert"]) & set(layers) == plain
-
-
-@pytest.mark.parametrize(
-    ("kind", "form", "changes", "what"),
-    [
-        ("gpt2", "int4", {}, "Conv1D layers"),
-        ("qwen3_moe", "nvfp4", {}, "experts that have zeros or global scales"),
-        ("granitemoe", "fp8", {}, "this architecture's experts"),
-        ("hrm_text", "fp8", {}, "this architecture's fused layers"),
-        ("llama", "fp8", {"intermediate_size": 200}, "matrices that end in a short block"),
-    ],
-)
-def test_it_warns_of_what_transformers_would_misread(tmp_path, kind, form, changes, what):
-    with pytest.warns(UserWarning, match=f"transformers misreads {what}"):
-        quantized(kind, tmp_path, "--format", form, **changes)
 
 
 def test_a_layer_with_a_short_last_group_stays_unquantised(tmp_path):

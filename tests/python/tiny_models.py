@@ -29,6 +29,9 @@ CONFIGS = {
 OTHER_CONFIGS = {
     "gpt_oss": DECODER | {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 32},
     "hrm_text": DECODER | {"head_dim": 32},  # Its files fuse layers that its model keeps apart.
+    "llama4_text": DECODER | {"num_local_experts": 3, "num_experts_per_tok": 3, "head_dim": 32},
+    "olmo_hybrid": DECODER | {"pad_token_id": 0, "eos_token_id": 0},  # It joins its convolutions.
+    "phimoe": DECODER | {"num_local_experts": 2},  # Its router is a subclass of nn.Linear.
 }
 # What foreign_checkpoints.py makes: each one's architecture, and the formats of its weights.
 FOREIGN = {
@@ -129,6 +132,10 @@ def edit_tensors(folder, change):
     tensors = {key: value.clone() for key, value in load_file(path).items()}
     change(tensors)
     save_file(tensors, path, metadata={"format": "pt"})
+
+
+def settings_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
 def edit_config(folder, change):

@@ -87,6 +87,11 @@ def describes(scheme: Scheme) -> bool:
     return scheme.format == "fp8" and scheme.input_format == "fp8" and is_blocked
 
 
+def has_even_blocks(size: int, side: int | None) -> bool:
+    """transformers takes a block's side to be the matrix's size over its count of scales."""
+    return side is None or size <= side or size % side == 0
+
+
 def config(scheme: Scheme, unquantized: Sequence[str]) -> dict[str, Any]:
     return {
         "quant_method": "fp8",

@@ -9,6 +9,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from octavo._arguments import FLOATS, check_choice, resolve_block
+from octavo._formats import fp8
 from octavo._formats.matrix import Quantized
 from octavo._formats.scheme import PER_CHANNEL, Block, Scheme
 from octavo._formats.writing import used_inputs
@@ -33,6 +34,7 @@ _FORMATS: dict[Format, tuple[str, Block]] = {
     "nvfp4": ("nvfp4", (1, 16)),
 }
 FORMATS = tuple(_FORMATS)
+_SIDES = (128, 64, 32)
 
 
 @dataclass(frozen=True)
@@ -124,9 +126,11 @@ def _shapes(name: str, module: nn.Module) -> Iterable[Sequence[int]]:
 
 
 def _fitting_side(modules: Mapping[str, nn.Module]) -> int:
-    """The largest block that divides every matrix, as transformers reads no other."""
+    """The largest block that divides every matrix, or else the largest that transformers reads."""
     sides = {side for each in modules.items() for shape in _shapes(*each) for side in shape}
-    return next((size for size in (128, 64, 32) if all(side % size == 0 for side in sides)), 128)
+    dividing = (size for size in _SIDES if all(side % size == 0 for side in sides))
+    even = (size for size in _SIDES if all(fp8.has_even_blocks(side, size) for side in sides))
+    return next(dividing, None) or next(even, _SIDES[0])
 
 
 def _in_whole_groups(modules: Mapping[str, nn.Module], size: int) -> dict[str, nn.Module]:

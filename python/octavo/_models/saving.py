@@ -13,7 +13,7 @@ from octavo._formats import writing
 from octavo._formats.files import CPU
 from octavo._formats.matrix import Matrix, format_of, from_weight, of_expert, transposed
 from octavo._formats.scheme import Scheme, is_packed
-from octavo._models import describe, names, survey
+from octavo._models import compatibility, describe, names, survey
 from octavo._models.proxies import Catalogue
 from octavo._operands import AnyWeight
 from octavo.nn import QuantizedExperts, QuantizedLinear
@@ -56,6 +56,7 @@ def checkpoint_of(
         matrices, schemes = laid_out(set(proxies))
     writer = writing.Writer(schemes, all(len(matrices[key].shape) == 3 for key in schemes))
     state = names.as_stored(model, conversions, plain)
+    compatibility.unstack(model, writer, state)
     state |= names.stored_one_by_one(model, conversions, apart, ())
     state |= {key: x.contiguous() for key, x in matrices.items() if isinstance(x, Tensor)}
     shapes = {key: matrix.shape for key, matrix in matrices.items() if key in schemes}

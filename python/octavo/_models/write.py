@@ -17,7 +17,7 @@ from octavo._formats import writing
 from octavo._formats.files import CPU, INDEX
 from octavo._formats.matrix import Matrix, stacked, transposed, values
 from octavo._formats.scheme import Scheme, is_packed
-from octavo._models import describe, folders, names, survey
+from octavo._models import compatibility, describe, folders, names, survey
 from octavo._models.checkpoint import Checkpoint
 from octavo._models.intake import Intake
 from octavo._models.proxies import Catalogue
@@ -71,7 +71,9 @@ class Quantization:
         self._writer = writing.Writer({key: job.scheme for key, job in self._jobs.items()})
         self._copied = [key for key in self._files.entries if key not in self._taken]
         shapes = {key: job.shape for key, job in self._jobs.items()}
-        copied = {key: self._files.entries[key].shape for key in self._copied}
+        blanks = {x: torch.empty(self._files.entries[x].shape, device="meta") for x in self._copied}
+        compatibility.unstack(self._intake.model, self._writer, blanks)
+        copied = {key: blank.shape for key, blank in blanks.items()}
         settings = describe.config(self._intake.model, self._writer, modules, shapes, copied)
         self._config = checkpoint.config | {"quantization_config": settings}
         self.count = len(self._jobs) + len(self._copied)
@@ -166,14 +168,17 @@ class Quantization:
         self, keys: Sequence[str], out: Path, rounder: Rounder, device: torch.device, report: Report
     ) -> dict[str, int]:
         tensors: dict[str, Tensor] = {}
+        copies: dict[str, Tensor] = {}
         for key in keys:
             error = None
             if key in self._jobs:
                 made, error = self._quantized(key, rounder, device)
                 tensors |= made
             else:
-                tensors[key] = self._files.read(key)
+                copies[key] = self._files.read(key)
             report(key, error)
+        compatibility.unstack(self._intake.model, self._writer, copies)
+        tensors |= copies
         try:
             save_file(tensors, out, metadata={"format": "pt"})
         except SafetensorError as error:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo._formats.compressed_tensors.groups import EIGHT_BIT, LAYOUTS
-from octavo._formats.scheme import Scheme, is_packed
+from octavo._formats.scheme import PER_CHANNEL, Scheme, is_packed
 from octavo._formats.words import BYTE_ZERO, as_words, packed_nibbles
 from octavo._four_bit.stored import Stored
 from octavo._regrid import BlockScaled
@@ -31,6 +31,13 @@ def config(
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": list(unquantized),
     }
+
+
+def with_idle_fp8_group(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """Its pattern matches only `name`, which no module has."""
+    groups = config["config_groups"]
+    idle = _group(Scheme("fp8", PER_CHANNEL, "none"), [f"re:{name}$"])
+    return config | {"config_groups": groups | {f"group_{len(groups)}": idle}}
 
 
 def _targets(schemes: Mapping[str, Scheme], classes: Sequence[str]) -> dict[Scheme, list[str]]:
