@@ -18,6 +18,7 @@ CXX_FILES := $(foreach kind,cpp hpp cu cuh,$(call sources,*.$(kind)))
 
 .PHONY: demo setup test test-cpp test-python lint format clean
 .PHONY: test-more types tidy sanitize test-slow test-serving test-vllm test-sglang every-gpu sanitize-gpu
+.PHONY: test-oldest
 .NOTPARALLEL:
 
 demo: setup
@@ -49,7 +50,7 @@ test-python: setup
 	$(BIN)/pytest -q -m 'not large and not hub' --numprocesses $(JOBS) --maxprocesses 4
 
 # The slower checks, which CI runs as well.
-test-more: types sanitize tidy test-slow test-serving every-gpu
+test-more: types sanitize tidy test-slow test-oldest test-serving every-gpu
 
 types: .venv/ready
 	$(BIN)/mypy
@@ -65,6 +66,13 @@ tidy: setup
 
 test-slow: setup
 	$(BIN)/pytest -q -m 'large or hub'
+
+# The newer huggingface_hub in .venv declares a pytest plug-in that the older one lacks.
+test-oldest: setup
+	$(BIN)/uv pip install --quiet --no-deps --target build/oldest --group oldest-transformers
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest -q -p no:huggingface_hub -m 'not hub' \
+	  --numprocesses $(JOBS) --maxprocesses 4 \
+	  $(patsubst %,tests/python/test_%.py,*checkpoints convert writing read_by_transformers)
 
 test-serving: test-vllm test-sglang
 
