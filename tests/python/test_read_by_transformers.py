@@ -1,9 +1,12 @@
 """What transformers makes, by itself, of the checkpoints that Octavo writes."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import octavo
 from octavo._cli import main
@@ -100,6 +103,16 @@ def test_asking_the_initialiser_draws_no_random_numbers(tmp_path):
 @NEWER
 def test_layers_that_the_source_fuses(tmp_path):
     assert_is_read(written(make("hrm_text"), tmp_path, "int4"), ways=[False])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_stacks_of_fp8_experts_reach_its_fp8_layers(tmp_path, way):
+    with pytest.warns(UserWarning, match="transformers misreads"):  # If it dequantises them.
+        out = written(make("granitemoe"), tmp_path, "fp8", way)
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):  # It wants a GPU.
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(out)
+    got, want = (x.model.layers[1].block_sparse_moe.experts for x in (theirs, load(out)))
+    torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
 
 
 def test_a_matrix_within_one_block_does_not_decide_the_blocks_side(tmp_path):

@@ -124,8 +124,15 @@ def stored_one_by_one(
         else:
             split[name] = weight
     simple = [x for x in conversions if isinstance(x, WeightRenaming) or _splits_experts(x)]
+    # Where files call a stack something else, transformers would not find its scales.
+    unrenamed = {
+        name: split.pop(name)
+        for name in (kept if leaves_stacks else ())
+        if split[name].dim() > 2
+        and not next(iter(as_stored(model, simple, {name: split[name]}))).endswith("_proj")
+    }
+    stored = as_stored(model, simple, split) | unrenamed
     # transformers 5.17 drops every axis of length 1 as it splits a stack, and a proxy has one.
-    stored = as_stored(model, simple, split)
     return {key: x.reshape(-1, 1) if x.dim() < 2 else x for key, x in stored.items()}
 
 
