@@ -7,6 +7,7 @@ import transformers
 
 import octavo
 import tiny_models
+from octavo._formats.compressed_tensors import with_idle_fp8_group
 
 # The flags of `octavo quantize`.
 OWN = {
@@ -41,6 +42,11 @@ def edited(folder, copy, *, config=None, tensors=None):
     if tensors:
         tiny_models.edit_tensors(copy, tensors)
     return copy
+
+
+def add_what_transformers_needs(config):
+    """As Octavo does for some architectures."""
+    config.update(with_idle_fp8_group(config, "no_experts_are_quantized"), dequantize=True)
 
 
 def distance(got, want):

@@ -18,6 +18,7 @@ from served import (
     LAYERS,
     SIZES,
     TOKENS,
+    add_what_transformers_needs,
     assert_holds,
     assert_traces_once,
     bytes_of,
@@ -192,3 +193,9 @@ def test_a_whole_engine_on_two_ranks(checkpoint, tmp_path):
         logits = reference(folder)(torch.cat([TOKENS, tokens[:-1]])[None]).logits[0].detach()
         want = logits[-len(tokens) :]
         assert distance(got - got.mean(1, True), want - want.mean(1, True)) < 0.02
+
+
+def test_it_passes_over_what_a_config_has_for_transformers(checkpoint, tmp_path):
+    folder = edited(checkpoint("int4"), tmp_path / "copy", config=add_what_transformers_needs)
+    with torch.no_grad():
+        assert torch.equal(serve(folder).logits(), serve(checkpoint("int4")).logits())

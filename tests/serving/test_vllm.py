@@ -20,6 +20,7 @@ from served import (
     PARTS,
     RECIPES,
     TOKENS,
+    add_what_transformers_needs,
     addresses,
     assert_holds,
     assert_traces_once,
@@ -59,6 +60,12 @@ def test_it_serves_the_checkpoints_values(checkpoint, name):
 def test_it_quantises_inputs_only_if_the_checkpoint_does(checkpoint, name):
     folder = checkpoint(name)
     assert quantises_inputs(serve(folder).model, folder) == (name in QUANTISED_INPUTS)
+
+
+def test_it_passes_over_what_a_config_has_for_transformers(checkpoint, tmp_path):
+    folder = edited(checkpoint("int4"), tmp_path / "copy", config=add_what_transformers_needs)
+    with torch.no_grad():
+        assert torch.equal(serve(folder).logits(), serve(checkpoint("int4")).logits())
 
 
 def test_int8_with_a_scale_for_each_fused_part(checkpoint, tmp_path):

@@ -41,7 +41,7 @@ def convert(
         skip: More modules to leave alone, by any run of parts of their names, such as `self_attn`,
             `layers.0` or `vision*`. Stacked experts are one module.
         block: The side of FP8's blocks. By default the largest of 128, 64 and 32 that divides every
-            matrix, or else 128.
+            matrix, or else every side that is longer than a block, or else 128.
         input_format: As in `octavo.linear`. By default it is the 8-bit type that goes with 8-bit
             weights or QServe's, and `"none"` for the others. The model's config records it.
     """
