@@ -99,6 +99,8 @@ def test_bench_limits_leave_out_idle_experts():
     assert GroupedCase("", (0, 64, 0, 64), 4096, 7168).limit_us == pytest.approx(19.40, abs=0.02)
     limits = [MoeCase("", "", tokens, 2048, 768, 128).limit_us for tokens in (1, 4, 1024)]
     assert limits == pytest.approx([12.06, 43.92, 195.69], abs=0.01)
+    limits = [MoeCase("", "", m, 7168, 256, 384, 8, "int4_g32_bf16").limit_us for m in (1, 4096)]
+    assert limits == pytest.approx([7.92, 450.97], abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +109,7 @@ def test_bench_limits_leave_out_idle_experts():
         (GroupedCase("", (3, 0, 5), 128, 256), "grouped_matmul"),
         (W4A8Case("", 3, 64, 256), "matmul"),
         (MoeCase("", "", 11, 256, 128, 9), "moe"),
+        (MoeCase("", "", 11, 256, 128, 9, 4, "mxfp4_bf16", is_skewed=True), "moe"),
         *((LinearCase("", 3, 128, 256, scheme), "linear") for scheme in LINEAR_SCHEMES),
         *((FourBitCase("", 3, 32, 256, scheme), "linear") for scheme in FOUR_BIT_SCHEMES),
     ],

@@ -58,6 +58,19 @@ def _quantized_bytes(rows: int, cols: int, block: tuple[int, int]) -> int:
     return rows * cols + 4 * math.ceil(rows / block[0]) * math.ceil(cols / block[1])
 
 
+def _weight_bytes(name: str, n: int, k: int) -> float:
+    scheme = SCHEMES[name]
+    if not scheme.is_four_bit:
+        return _quantized_bytes(n, k, scheme.block(k))
+    group_bytes = (2 if scheme.weights == "int4" else 1) + scheme.has_zeros / 2
+    return n * (k / 2 + math.ceil(k / scheme.block(k)[1]) * group_bytes)
+
+
+def _operations_per_microsecond(name: str) -> float:
+    quantized = SCHEMES[name].inputs != "none"
+    return OPERATIONS_PER_MICROSECOND if quantized else BF16_OPERATIONS_PER_MICROSECOND
+
+
 @dataclass(frozen=True)
 class ProductCase(GpuCase):
     """`[m, k]` inputs by `[n, k]` weights."""
@@ -100,13 +113,11 @@ class LinearCase(ProductCase):
     @property
     def work(self) -> tuple[float, float]:
         m, n, k = self.m, self.n, self.k
-        weights = _quantized_bytes(n, k, SCHEMES[self.scheme].block(k))
-        return weights + 2 * m * (n + k), 2 * m * n * k
+        return _weight_bytes(self.scheme, n, k) + 2 * m * (n + k), 2 * m * n * k
 
     @property
     def operations_per_microsecond(self) -> float:
-        quantized = SCHEMES[self.scheme].inputs != "none"
-        return OPERATIONS_PER_MICROSECOND if quantized else BF16_OPERATIONS_PER_MICROSECOND
+        return _operations_per_microsecond(self.scheme)
 
 
 @dataclass(frozen=True)
@@ -116,13 +127,6 @@ class FourBitCase(LinearCase):
     @property
     def label(self) -> str:
         return f"{self.scheme} {super().label}"
-
-    @property
-    def work(self) -> tuple[float, float]:
-        m, n, k, scheme = self.m, self.n, self.k, SCHEMES[self.scheme]
-        group_bytes = (2 if scheme.weights == "int4" else 1) + scheme.has_zeros / 2
-        weights = n * (k / 2 + math.ceil(k / scheme.block(k)[1]) * group_bytes)
-        return weights + 2 * m * (n + k), 2 * m * n * k
 
 
 @dataclass(frozen=True)
@@ -164,17 +168,32 @@ class MoeCase(GpuCase):
     width: int
     experts: int
     choices: int = 8
+    scheme: str = "block"
+    is_skewed: bool = False
+    """One expert has half the choices, and the rest go to an eighth of the others."""
     beside_bf16: bool = False
 
     @property
     def label(self) -> str:
-        return f"{self.model}, {self.tokens}"
+        return f"{self.model} {self.scheme}, {self.tokens}"
+
+    @property
+    def uniform_part(self) -> tuple[int, int]:
+        """How many of a token's choices are drawn evenly, and from how many experts."""
+        if self.is_skewed:
+            return self.choices // 2, max(self.experts // 8, self.choices // 2)
+        return self.choices, self.experts
+
+    @property
+    def operations_per_microsecond(self) -> float:
+        return _operations_per_microsecond(self.scheme)
 
     @property
     def work(self) -> tuple[float, float]:
-        # The mean number of experts that some token chooses, if all are equally likely.
-        active = self.experts * (1 - (1 - self.choices / self.experts) ** self.tokens)
-        weights = active * _quantized_bytes(3 * self.width, self.hidden, (128, 128))
+        choices, experts = self.uniform_part
+        # The mean number of experts that some token chooses.
+        active = experts * (1 - (1 - choices / experts) ** self.tokens) + self.is_skewed
+        weights = active * _weight_bytes(self.scheme, 3 * self.width, self.hidden)
         moved = weights + 4 * self.tokens * self.hidden
         return moved, 2 * self.tokens * self.choices * 3 * self.width * self.hidden
 

@@ -1,7 +1,9 @@
 """Prepares and checks `octavo.moe`, and on request a bf16 layer on `torch._grouped_mm`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +13,11 @@ import octavo
 from octavo._bench.cases import MoeCase
 from octavo._bench.operands import random_experts, values
 from octavo._bench.result import Entries, Result, admit, check_rows, sample_rows
+from octavo._bench.schemes import SCHEMES, Scheme
+from octavo._bench.stored import random_stored
 from octavo._bench.timing import Call
 from octavo._quantize import QuantizedTensor
+from octavo._weight import Weight
 
 Combine = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -24,14 +29,19 @@ ROUTINGS = 16  # So many that the number of active experts averages out.
 CHECKED_TOKENS = 8
 
 
+class Experts(NamedTuple):
+    stack: Weight | QuantizedTensor
+    values: Callable[[int], Tensor]
+    """One expert's, in fp32."""
+
+
 def entries(case: MoeCase, result: Result, device: torch.device) -> Entries:
-    gate_up = random_experts(case.experts, 2 * case.width, case.hidden, device)
-    down = random_experts(case.experts, case.hidden, case.width, device)
+    scheme = SCHEMES[case.scheme]
+    gate_up = _experts(scheme, case.experts, 2 * case.width, case.hidden, device)
+    down = _experts(scheme, case.experts, case.hidden, case.width, device)
     x = torch.randn(case.tokens, case.hidden, dtype=torch.bfloat16, device=device) / 16
     weights = torch.rand(case.tokens, case.choices, device=device).softmax(1)
-    # All experts are equally likely, and each call chooses anew.
-    scores = torch.rand(ROUTINGS, case.tokens, case.experts, device=device)
-    routings = scores.topk(case.choices).indices.unbind()
+    routings = _routings(case, device)
     tokens = sample_rows(case.tokens, CHECKED_TOKENS)
     expected = _formula(x[tokens], routings[0][tokens], weights[tokens], gate_up, down)
 
@@ -39,24 +49,49 @@ def entries(case: MoeCase, result: Result, device: torch.device) -> Entries:
         check_rows(layer(routings[0])[tokens], expected, tolerance)
         return [partial(layer, ids) for ids in routings]
 
+    def layer(ids: Tensor) -> Tensor:
+        inputs = scheme.inputs if scheme.is_four_bit else None
+        return octavo.moe(x, ids, weights, gate_up.stack, down.stack, input_format=inputs)
+
     layers: dict[str, tuple[Callable[[Tensor], Tensor], float]] = {
-        "octavo": (lambda ids: octavo.moe(x, ids, weights, gate_up, down), FP8_TOLERANCE)
+        "octavo": (layer, BF16_TOLERANCE if scheme.inputs == "none" else FP8_TOLERANCE)
     }
     if case.beside_bf16:
-        stacks = (octavo.dequantize(each, x.dtype) for each in (gate_up, down))
+        stacks = (octavo.dequantize(each.stack, x.dtype) for each in (gate_up, down))
         bf16 = _Bf16Layer(x, weights, *stacks)
         layers["torch_bf16+bag"] = partial(bf16, _combine_by_bag), BF16_TOLERANCE
         layers["torch_bf16+bmm"] = partial(bf16, _combine_by_bmm), BF16_TOLERANCE
     return admit(result, {name: partial(prepare, *each) for name, each in layers.items()})
 
 
-def _formula(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: QuantizedTensor, down: QuantizedTensor
-) -> Tensor:
+@lru_cache(maxsize=2)
+def _experts(scheme: Scheme, count: int, n: int, k: int, device: torch.device) -> Experts:
+    """The last two are kept, to serve other token counts."""
+    if not scheme.is_four_bit:
+        stack = random_experts(count, n, k, device)
+        return Experts(stack, partial(values, stack))
+    tall = random_stored(scheme, count * n, k, device)
+    codes, scales = (each.unflatten(0, (count, n)) for each in (tall.codes, tall.scales))
+    return Experts(
+        replace(tall, codes=codes, scales=scales).weight(),
+        lambda i: octavo.dequantize(replace(tall, codes=codes[i], scales=scales[i]).weight()),
+    )
+
+
+def _routings(case: MoeCase, device: torch.device) -> Sequence[Tensor]:
+    """Each call chooses anew, and under skew favours other experts."""
+    choices, experts = case.uniform_part
+    ids = torch.rand(ROUTINGS, case.tokens, experts, device=device).topk(choices).indices
+    ids = functional.pad(ids, (0, case.choices - choices), value=experts)
+    shifts = torch.randint(case.experts, (ROUTINGS, 1, 1), device=device)
+    return ((ids + shifts) % case.experts).unbind()
+
+
+def _formula(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts) -> Tensor:
     out = torch.zeros(x.shape, device=x.device)
     for expert in ids.unique().tolist():
         tokens, choices = torch.where(ids == expert)
-        rows = _gated(x[tokens].float() @ values(gate_up, expert).T) @ values(down, expert).T
+        rows = _gated(x[tokens].float() @ gate_up.values(expert).T) @ down.values(expert).T
         out.index_add_(0, tokens, rows * weights[tokens, choices, None])
     return out
 

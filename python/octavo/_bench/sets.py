@@ -140,13 +140,16 @@ def _grouped() -> Iterator[Case]:
 
 def _moe() -> Iterator[Case]:
     for row in _read("moe_cases.csv"):
-        name, model = row.pop("set"), row.pop("model")
-        tokens, hidden, width, experts = _sizes(row, "tokens", "hidden", "width", "experts")
-        yield (
-            case := MoeCase(name, model, tokens, hidden, width, experts, recorded_us=_times(row))
+        name, model, scheme = row.pop("set"), row.pop("model"), row.pop("scheme")
+        tokens, hidden, width, experts, choices = _sizes(
+            row, "tokens", "hidden", "width", "experts", "choices"
         )
-        if tokens in (1, 16, 128, 4096):
-            yield replace(case, set="moe", beside_bf16=True, recorded_us={})
+        case = MoeCase(name, model, tokens, hidden, width, experts, choices, scheme)
+        yield replace(case, recorded_us=_times(row))
+        if tokens >= 1024:
+            yield replace(case, set="moe_skewed", is_skewed=True)
+        if scheme == "block" and tokens in (1, 16, 128, 4096):
+            yield replace(case, set="moe", beside_bf16=True)
 
 
 def _w4a8() -> Iterator[Case]:
