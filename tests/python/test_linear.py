@@ -1,5 +1,7 @@
 """How a layer treats its inputs. test_matmul.py covers the products themselves."""
 
+import gc
+
 import pytest
 import torch
 
@@ -149,6 +151,7 @@ def test_needs_at_most_32_mb_beyond_its_output(row):
     case = Case(row, 1, 256, 16384, "cuda")
     x = torch.randn(8192, 16384, dtype=torch.bfloat16, device="cuda")
     a, out = case.quantize(x), x.new_empty(8192, 256)
+    gc.collect()  # Or an earlier test's tensors may be freed during this one.
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     octavo.matmul(a, case.b, out=out)
