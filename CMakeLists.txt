@@ -39,6 +39,8 @@ add_library(octavo STATIC
   src/ops/validate.cpp
   src/ops/weight.cpp
   src/plan/moe_steps.cpp
+  src/plan/moe/streamed.cpp
+  src/plan/moe/tiled.cpp
   src/plan/plan.cpp
   src/plan/request.cpp
   src/plan/sm80/cost_model.cpp
@@ -91,6 +93,7 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/moe/combine.cu
     src/cuda/moe/dispatch.cu
     src/cuda/moe/gate.cu
+    src/cuda/moe/streamed/launch.cu
     src/cuda/quant/dequantize.cu
     src/cuda/quant/int8.cu
     src/cuda/quant/quantize.cu
@@ -121,7 +124,12 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/sm90/instances/qserve_int8.cu
     src/cuda/sm90/instances/uint4_bf16.cu
     src/cuda/sm90/instances/uint4_fp16.cu
-    src/cuda/sm90/instances/uint4_fp8.cu)
+    src/cuda/sm90/instances/uint4_fp8.cu
+    src/cuda/sm90/moe/instances/e2m1_bf16.cu
+    src/cuda/sm90/moe/instances/fp8_fp8.cu
+    src/cuda/sm90/moe/instances/uint4_bf16.cu
+    src/cuda/sm90/moe/instances/uint4_fp16.cu
+    src/cuda/sm90/moe/route.cu)
   if(NOT OCTAVO_ONLY_PTX AND (NOT OCTAVO_GPU OR OCTAVO_GPU EQUAL 90))
     # An sm90 device runs these only in a test, which should see what an A100 runs.
     target_compile_options(octavo_sm80 PRIVATE -gencode=arch=compute_80,code=sm_90)
@@ -132,7 +140,8 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/runtime/launch.cpp
     src/cuda/runtime/tensor_map.cpp
     src/cuda/sm80/launch.cpp
-    src/cuda/sm90/launch.cpp)
+    src/cuda/sm90/launch.cpp
+    src/cuda/sm90/moe/launch.cpp)
   target_link_libraries(octavo PRIVATE CUDA::cudart_static)
 else()
   target_sources(octavo PRIVATE src/cuda/absent.cpp)

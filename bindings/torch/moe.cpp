@@ -50,6 +50,12 @@ struct Check {
   }
 };
 
+struct Explain {
+  static std::string finish(const Layer& layer, OutDtype /*result*/) {
+    return layer.moe.describe();
+  }
+};
+
 /// The core refuses a value that is none of the enumeration's.
 template <class Enum>
 Enum as_enum(int64_t value) {
@@ -84,10 +90,10 @@ auto moe_op(const Tensor& x, const OptionalTensor& x_scales, int64_t x_block_col
             std::optional<double> limit, int64_t first_expert, bool weights_on_input, double scale,
             bool combine, bool batch_invariant, int64_t max_sms, const Result& result) {
   Call call({"x"}, x);
-  const ops::MoeInputs tokens =
-      x_scales
-          ? ops::MoeInputs(ConstQuantized(call.quantized("x", x, *x_scales, {1, x_block_cols})))
-          : ops::MoeInputs(ConstMatrix(call.floats({"x"}, x)));
+  ConstQuantized inputs = x_scales ? call.quantized("x", x, *x_scales, {1, x_block_cols})
+                                   : Quantized{call.floats({"x"}, x), {}, {}};
+  if (batch_invariant) inputs.codes = call.on_fast_path({"x"}, x, inputs.codes);
+  const ops::MoeInputs tokens = x_scales ? ops::MoeInputs(inputs) : ops::MoeInputs(inputs.codes);
   const Routing routing{call.indices({"expert_ids"}, ids),
                         call.floats({"expert_weights"}, weights)};
   check_sizes({"expert_ids"}, ids, with_last_axis(x.sizes(), routing.ids.cols));
@@ -132,6 +138,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("moe", TORCH_BOX(&(moe_op<Run, OutDtype>)));
   library.impl("moe_out", TORCH_BOX(&(moe_op<Run, Tensor>)));
   library.impl("moe_in_place", TORCH_BOX(&(moe_op<RunInPlace, OutDtype>)));
+  library.impl("explain_moe", TORCH_BOX(&(moe_op<Explain, OutDtype>)));
   library.impl("check_moe", TORCH_BOX(&(moe_op<Check, OutDtype>)));
 }
 
@@ -148,6 +155,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   library.def(("moe(Tensor" + rest + "ScalarType? out_dtype) -> Tensor").c_str());
   library.def(("moe_out(Tensor" + rest + "Tensor(a!) out) -> ()").c_str());
   library.def(("moe_in_place(Tensor(a!)" + rest + "ScalarType? out_dtype) -> ()").c_str());
+  library.def(("explain_moe(Tensor" + rest + "ScalarType? out_dtype) -> str").c_str());
   library.def(("check_moe(Tensor" + rest + "ScalarType? out_dtype) -> ()").c_str());
 }
 

@@ -1,5 +1,6 @@
 // Takes the CUDA back ends' place in a build without nvcc.
 #include "cuda/backend.hpp"
+#include "cuda/moe/fused.hpp"
 #include "octavo/error.hpp"
 
 namespace octavo::gpu {
@@ -35,6 +36,7 @@ void run(const records::ChooseChannelScales&, const Context&) { absent(); }
 void run(const records::FillRecords&, const Context&) { absent(); }
 void run(const records::EmptyRecords&, const Context&) { absent(); }
 void matmul(const Problem&, const plan::Plan&, std::byte*, const Context&) { absent(); }
+void moe(const MoeProblem&, const plan::FusedMoe&, std::byte*, const Context&) { absent(); }
 // NOLINTEND(readability-named-parameter)
 
 }  // namespace octavo::gpu

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/moe/fused.hpp"
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
-#include "ops/carver.hpp"
 #include "ops/moe_in_steps.hpp"
 #include "ops/target.hpp"
+#include "plan/carver.hpp"
+#include "plan/moe/fused.hpp"
 
 namespace octavo {
 namespace ops {
@@ -18,6 +20,15 @@ namespace {
 constexpr std::int64_t kMostRows = 1 << 16;
 /// Under `batch_invariant`, the inputs' type is chosen as for this batch, whatever the real one is.
 constexpr std::int64_t kMiddlingRowsPerExpert = 64;
+
+bool is_promised(std::optional<InputFormat> format, Unasked unasked) {
+  return unasked == Unasked::quantize && !format;
+}
+
+std::size_t workspace_bytes_of(const MoeProblem& batch, const Target& target) {
+  const auto fused = plan::fused_moe_for(batch, target);
+  return fused ? plan::workspace_bytes(*fused, batch) : MoeInSteps(batch, target).workspace_bytes();
+}
 
 }  // namespace
 
@@ -30,10 +41,10 @@ Moe::Moe(const MoeInputs& x, const Routing& routing, const Weight& gate_up, cons
   const DType first = input_type(whole_.gate_up, options.input_format, unasked);
   whole_.gate_up.inputs = has_codes(whole_.x) ? DType::fp8 : first;
   whole_.down.inputs = input_type(whole_.down, options.input_format, unasked);
-  bytes_ = MoeInSteps(batch_at(0), target_).workspace_bytes();
+  whole_.must_quantize = first == DType::fp8 && is_promised(options.input_format, unasked);
+  bytes_ = workspace_bytes_of(batch_at(0), target_);
   if (const std::int64_t rest = whole_.tokens() % batch_; rest > 0) {  // Its plans may differ.
-    bytes_ =
-        std::max(bytes_, MoeInSteps(batch_at(whole_.tokens() - rest), target_).workspace_bytes());
+    bytes_ = std::max(bytes_, workspace_bytes_of(batch_at(whole_.tokens() - rest), target_));
   }
   bytes_ += Carver::kAlignment;
 }
@@ -47,8 +58,17 @@ void Moe::run(const Matrix& out, std::span<std::byte> workspace) const {
   for (std::int64_t first = 0; first < whole_.tokens(); first += batch_) {
     MoeProblem batch = batch_at(first);
     batch.out = slice_rows(out, first * results_per_token(), batch.tokens() * results_per_token());
-    MoeInSteps(batch, target_).run(aligned, context_);
+    if (const auto fused = plan::fused_moe_for(batch, target_)) {
+      gpu::moe(batch, *fused, aligned, context_);
+    } else {
+      MoeInSteps(batch, target_).run(aligned, context_);
+    }
   }
+}
+
+std::string Moe::describe() const {
+  const auto fused = plan::fused_moe_for(batch_at(0), target_);
+  return (fused ? plan::describe(*fused) : "steps") + " workspace=" + std::to_string(bytes_);
 }
 
 std::int64_t Moe::batch_size() const {
@@ -69,9 +89,9 @@ DType Moe::input_type(Projection projection, std::optional<InputFormat> format,
   // INT8 inputs take a launch of their own. Only packed weights, which have no other tuned kernel,
   // repay that.
   if (narrow == DType::int8 && !projection.operands().description().is_packed()) return plain;
-  const bool is_promised = unasked == Unasked::quantize && !format;
-  if (is_promised || !is_gpu(target_.backend)) return *narrow;
+  if (is_promised(format, unasked) || !is_gpu(target_.backend)) return *narrow;
   MoeProblem batch = batch_at(0);
+  if (const auto type = plan::tiled::best_input_type(batch, target_)) return *type;
   if (batch.batch_invariant) {
     batch.x.codes.rows = kMiddlingRowsPerExpert * batch.choices.experts;
     batch.choices.ids.cols = 1;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "octavo/moe.hpp"
 #include "ops/linear.hpp"
@@ -20,6 +21,8 @@ class Moe {
 
   std::size_t workspace_bytes() const { return bytes_; }
   void run(const Matrix& out, std::span<std::byte> workspace) const;
+  /// How the first batch runs, for tests.
+  std::string describe() const;
 
  private:
   /// Batches are of about equal size.

@@ -3,28 +3,23 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "ops/carver.hpp"
 #include "ops/matmul.hpp"
 #include "ops/steps.hpp"
+#include "plan/carver.hpp"
 #include "plan/moe_steps.hpp"
 
 namespace octavo::ops {
 namespace {
 
-/// fp16 could overflow before the routing weights apply.
-DType product_type(const MoeProblem& layer) {
-  const DType type = layer.x.codes.dtype;
-  return type == DType::fp16 || type == DType::fp32 ? DType::fp32 : DType::bf16;
-}
-
 /// One of the two grouped matmuls.
 class Product {
  public:
   Product(const MoeProblem& layer, const Projection& projection, Carver& carver)
-      : inputs_(carver.inputs(projection.inputs, layer.rows(), projection.weights)),
+      : inputs_(carver.inputs(projection.inputs, layer.rows(), projection.weights.cols,
+                              projection.weights.block.cols)),
         problem_{.a = {inputs_},
                  .b = projection.weights,
-                 .out = {nullptr, product_type(layer), layer.rows(), projection.weights.rows},
+                 .out = {nullptr, layer.product_type(), layer.rows(), projection.weights.rows},
                  .bias = {},
                  .batch_invariant = layer.batch_invariant,
                  .max_sms = layer.max_sms} {
@@ -34,7 +29,9 @@ class Product {
     if (projection.weights.zeros.data != nullptr) {
       problem_.a.sums = integers_.sums = carver.packed_floats(layer.rows(), 1);
     }
-    inputs_ = carver.inputs(product_type(layer), layer.rows(), projection.weights);
+    inputs_ = {carver.matrix(layer.product_type(), layer.rows(), projection.weights.cols),
+               {},
+               inputs_.block};
   }
 
   void place_results(Carver& carver) {
@@ -71,8 +68,8 @@ struct Intermediates {
 };
 
 Intermediates place(const MoeProblem& layer, Carver& carver) {
-  const SortedChoices choices{layer.choices, carver.indices(layer.rows()),
-                              carver.indices(layer.choices.experts + 1)};
+  const SortedChoices choices{layer.choices, carver.array<std::int32_t>(layer.rows()),
+                              carver.array<std::int32_t>(layer.choices.experts + 1)};
   Product down(layer, layer.down, carver);
   // The last results take the place of what only the first matmul needed.
   Carver reuser = carver;

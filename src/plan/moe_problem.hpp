@@ -49,7 +49,8 @@ struct Projection {
 
 /// Validated, and not empty.
 struct MoeProblem {
-  /// Floats with no scales, or FP8 codes in blocks that are one row high and as wide as `gate_up`'s.
+  /// Floats with no scales, or FP8 codes in blocks that are one row high and as wide as
+  /// `gate_up`'s.
   ConstQuantized x;
   Choices choices;
   Projection gate_up;
@@ -58,6 +59,8 @@ struct MoeProblem {
   /// A row for each token, or unless the layer `combines`, for each choice. It may be `x` itself.
   Matrix out;
   bool combines = true;
+  /// The caller was promised FP8 inputs, in the weights' blocks. Otherwise they are only permitted.
+  bool must_quantize = false;
   bool batch_invariant = false;
   int max_sms = 0;
 
@@ -66,6 +69,12 @@ struct MoeProblem {
   OCTAVO_HOST_DEVICE int rows() const { return tokens() * top_k(); }
   OCTAVO_HOST_DEVICE int hidden() const { return static_cast<int>(down.weights.rows); }
   OCTAVO_HOST_DEVICE int width() const { return static_cast<int>(down.weights.cols); }
+
+  /// In which products wait to be summed. fp16 has too little range for that, and bf16 too few bits
+  /// for an fp16 result.
+  DType product_type() const {
+    return x.codes.dtype == DType::fp16 || x.codes.dtype == DType::fp32 ? DType::fp32 : DType::bf16;
+  }
 };
 
 }  // namespace octavo

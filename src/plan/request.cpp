@@ -25,10 +25,7 @@ const char* obstacle_to(const Problem& problem) {
     return "the matrices are too large for 32-bit tile indices";
   }
   if (!has_copyable_rows(b.codes)) return "the rows of b are not contiguous and 16-byte aligned";
-  if (b.experts > 1 &&
-      (b.code_stride % kCopyBytes != 0 || b.code_stride < 0 || b.code_stride >= kPitchLimit)) {
-    return "the experts of b are not 16-byte aligned";
-  }
+  if (!has_copyable_experts(b)) return "the experts of b are not 16-byte aligned";
   // One MMA takes 32 bytes of each token, and can have only one scale.
   if (b.block.cols >= b.cols || b.block.cols * problem.operands().token_bytes() % 32 == 0) {
     return nullptr;
@@ -47,6 +44,12 @@ bool is_lone_token(const ConstMatrix& x) {
 bool has_copyable_rows(const ConstMatrix& matrix) {
   return has_aligned_rows(matrix, kCopyBytes) && matrix.row_stride >= matrix.cols &&
          matrix.row_stride < kPitchLimit / size_of(matrix.dtype);
+}
+
+bool has_copyable_experts(const Weights& weights) {
+  const std::int64_t stride = weights.experts > 1 ? weights.code_stride : 0;
+  return has_copyable_rows(weights.codes) && stride % kCopyBytes == 0 && stride >= 0 &&
+         stride < kPitchLimit;
 }
 
 Request Request::of(const Problem& problem, const Target& target) {

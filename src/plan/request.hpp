@@ -45,5 +45,7 @@ struct Request {
 
 /// Whether 16-byte copies, TMA's among them, can read the rows.
 bool has_copyable_rows(const ConstMatrix& matrix);
+/// The same for every expert's codes.
+bool has_copyable_experts(const Weights& weights);
 
 }  // namespace octavo::plan

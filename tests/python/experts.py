@@ -9,6 +9,7 @@ from torch.nn.functional import gelu
 import octavo
 from formats import FourBit
 from octavo import Gate, Int4Weight, QuantizedTensor
+from octavo._moe.call import Call, moe_arguments
 from support import (
     expected_quantization,
     input_width,
@@ -248,6 +249,12 @@ class Layer:
     def run(self, **options):
         operands = self.x, self.ids, self.weights, self.gate_up, self.down
         return octavo.moe(*operands, **self.options | options)
+
+    def way(self, **options):
+        """The first word of the plan: "streamed", "tiled" or "steps"."""
+        operands = self.x, self.ids, self.weights, self.gate_up, self.down
+        arguments = moe_arguments(Call(*operands, **self.options | options))
+        return torch.ops.octavo.explain_moe(*arguments, None).split()[0]
 
     def check(self, **options):
         got = self.run(**options)

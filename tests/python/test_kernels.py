@@ -185,14 +185,66 @@ def test_fused_quantizers(width, block, dtype):
         assert_same_bits(got, want)
 
 
+def _fused_layer(stack, dtype, gate, **sizes):
+    """K ends short in both products, and so do the tiles of channels."""
+    bias = None if gate == "swiglu" else dtype
+    sizes = {"hidden": 592, "width": 208, "experts": 11} | sizes
+    return Layer(0, "cuda", **sizes, stack=stack, gate=gate, bias=bias, dtype=dtype)
+
+
+@pytest.mark.parametrize("stack", [(128, 128), (32, 32), *STACKS], ids=str)
+def test_streamed_moe(gpu_backend, stack):
+    is_promised = isinstance(stack, tuple)
+    if gpu_backend == "sm80" and (is_promised or stack.startswith("fp8")):
+        pytest.skip("sm80 runs FP8 experts in steps")
+    # One SM takes several rounds, and an expert has several groups.
+    for tokens, max_sms, dtype, gate in [
+        (1, None, torch.bfloat16, "swiglu"),
+        (16, 1, torch.float16, "gpt-oss"),
+        (5, 7, torch.bfloat16, "relu2"),
+    ]:
+        block = {"block": stack} if is_promised else {}
+        layer = _fused_layer(None if is_promised else stack, dtype, gate, **block)
+        layer.draw(tokens, 9, dtype)
+        assert layer.way() == "streamed"
+        layer.check(first_expert=1, max_sms=max_sms)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("stack", "inputs", "dtype"),
+    [
+        (None, None, torch.bfloat16),
+        ("fp8-channel", None, torch.float16),
+        ("int4-128", "none", torch.bfloat16),
+        ("int4-32", "none", torch.float16),
+        ("mxfp4", "none", torch.bfloat16),
+        ("nvfp4", "none", torch.bfloat16),
+        ("int4-128", "fp8", torch.float16),
+        ("mxfp4", "fp8", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_tiled_moe(stack, inputs, dtype):
+    """Each width of tile has an expert, and the last has several groups."""
+    counts = torch.tensor([*range(13, 160, 16), 352, 28])
+    ids = torch.arange(12).repeat_interleave(counts)[torch.randperm(1230)].view(-1, 3)
+    for gate, max_sms in [("swiglu", 2), ("gpt-oss", None), ("relu2", 5)]:
+        layer = _fused_layer(stack, dtype, gate)
+        layer.draw(len(ids), 3, dtype)
+        layer.ids = ids.cuda()
+        assert layer.way(input_format=inputs) == "tiled"
+        layer.check(input_format=inputs, max_sms=max_sms)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "hidden"), [(140, 128), (3, 67)])
 @pytest.mark.parametrize("stack", [None, "qserve-128"])
-def test_moe(tokens, hidden, stack):
+def test_moe_in_steps(tokens, hidden, stack):
     for dtype, gate in zip(FLOATS, ("gpt-oss", "swiglu", "relu2"), strict=True):
         sizes = {"hidden": hidden, "width": hidden, "choices": 9}
         layer = Layer(tokens, "cuda", **sizes, dtype=dtype, stack=stack, gate=gate, bias=dtype)
-        layer.check(first_expert=1, max_sms=4)
+        layer.check(first_expert=1, max_sms=4, combine=False)
         layer.check(input_format="none", weights_on_input=True, combine=False)
     layer.x = octavo.quantize(layer.x)
     layer.check(expert_map=torch.tensor([2, -1, 0], device="cuda"))

@@ -106,6 +106,34 @@ def test_a_models_sizes(stack):
     layer.check()
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("max_sms", [None, 1, 9])
+@pytest.mark.parametrize("stack", [None, "mxfp4"])
+def test_more_slabs_of_products_than_there_are_buffers(stack, max_sms):
+    layer = Layer(8000, "cuda", experts=40, choices=8, hidden=1808, width=32, stack=stack)
+    assert layer.way() == "tiled"
+    assert_same_bits(layer.run(max_sms=max_sms), layer.check())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 700])
+@pytest.mark.parametrize("stack", [None, "int4-32"])
+def test_layers_on_several_streams_share_the_gpu(stack, tokens):
+    """Each gets some SMs at a time, in a workspace that holds the others' leavings."""
+    layers = [Layer(tokens + i, "cuda", experts=30, hidden=1024, stack=stack) for i in range(3)]
+    wants = [layer.check() for layer in layers]
+    streams, results = [torch.cuda.Stream() for _ in layers], []
+    torch.cuda.synchronize()
+    for turn in range(30):
+        with torch.cuda.stream(streams[turn % 3]):
+            torch.cuda._sleep(1_000_000 if turn < 3 else 1000)
+            torch.full((4_000_000,), turn - 1, dtype=torch.int32, device="cuda")
+            results.append(layers[turn // 3 % 3].run())
+    torch.cuda.synchronize()
+    for turn, got in enumerate(results):
+        assert_same_bits(got, wants[turn // 3 % 3])
+
+
 @pytest.mark.parametrize("stack", QSERVE_STACKS)
 @pytest.mark.parametrize(("hidden", "width"), [(256, 128), (200, 72)])
 def test_qserves_experts_are_its_linear_layers(backend_device, stack, hidden, width):

@@ -12,7 +12,7 @@ from octavo._moe.gate import SWIGLU, Gate
 from octavo._moe.steps import moe_in_steps
 from octavo._operands import AnyWeight, InputFormat
 from octavo._quantize import QuantizedTensor, dequantize
-from octavo._weight import FourBitWeight, Weight
+from octavo._weight import Weight
 
 
 def moe(
@@ -90,12 +90,8 @@ def moe(
 def _multiplies(weight: object, x: QuantizedTensor) -> bool:
     """Whether these weights take the codes as they are."""
     cols = x.shape[-1]
-    if isinstance(weight, FourBitWeight):
-        width = cols
-    elif isinstance(weight, QuantizedTensor) or (
-        isinstance(weight, Weight) and weight.format == "fp8"
-    ):
-        width = min(weight.block[1], cols)
-    else:
+    if not isinstance(weight, Weight | QuantizedTensor):
         return False
-    return x.block[0] == 1 and min(x.block[1], cols) == width
+    if isinstance(weight, Weight) and weight.format != "fp8":
+        return False
+    return x.block[0] == 1 and min(x.block[1], cols) == min(weight.block[1], cols)

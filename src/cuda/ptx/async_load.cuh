@@ -12,6 +12,11 @@ __device__ __forceinline__ void load_word(std::uint32_t shared, const void* glob
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
 }
 
+__device__ __forceinline__ void load_two_words(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
 __device__ __forceinline__ void load_word(void* shared, const void* global) {
   load_word(shared_address(shared), global);
 }
@@ -39,6 +44,19 @@ __device__ __forceinline__ void load_chunk(std::uint32_t shared, const void* glo
 __device__ __forceinline__ void load_chunk_and_line(std::uint32_t shared, const void* global) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared), "l"(global)
                : "memory");
+}
+
+/// A plain load of 16 bytes that pass through once, and so should be the first to leave the caches.
+template <class Chunk>
+__device__ __forceinline__ Chunk load_once(const void* global) {
+  static_assert(sizeof(Chunk) == kChunkBytes);
+  Chunk chunk;
+  asm volatile("ld.global.cs.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.values[0]), "=r"(chunk.values[1]), "=r"(chunk.values[2]),
+                 "=r"(chunk.values[3])
+               : "l"(global)
+               : "memory");
+  return chunk;
 }
 
 /// Closes a batch of this thread's loads, which may be empty.

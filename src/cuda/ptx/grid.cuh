@@ -24,4 +24,9 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+/// Drops 128 aligned bytes from L2 without writing them back. They then hold anything.
+__device__ __forceinline__ void discard_line(void* global) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
+}
+
 }  // namespace octavo::gpu::ptx

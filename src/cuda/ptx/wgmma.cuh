@@ -96,13 +96,10 @@ __device__ __forceinline__ void grow_registers() {
 #define OCTAVO_NAMES_64 OCTAVO_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define OCTAVO_NAMES_80 OCTAVO_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define OCTAVO_NAMES_96 OCTAVO_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define OCTAVO_NAMES_128                                                          \
-  OCTAVO_NAMES_96                                                                 \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
-  "%63"
-#define OCTAVO_NAMES_160 \
-  OCTAVO_NAMES_128       \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define OCTAVO_NAMES_112 OCTAVO_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define OCTAVO_NAMES_128 OCTAVO_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define OCTAVO_NAMES_144 OCTAVO_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define OCTAVO_NAMES_160 OCTAVO_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define OCTAVO_NAMES_192 \
   OCTAVO_NAMES_160       \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
@@ -120,10 +117,10 @@ __device__ __forceinline__ void grow_registers() {
 #define OCTAVO_SUMS_64(c) OCTAVO_SUMS_48(c), OCTAVO_FOUR(c, 24), OCTAVO_FOUR(c, 28)
 #define OCTAVO_SUMS_80(c) OCTAVO_SUMS_64(c), OCTAVO_FOUR(c, 32), OCTAVO_FOUR(c, 36)
 #define OCTAVO_SUMS_96(c) OCTAVO_SUMS_80(c), OCTAVO_FOUR(c, 40), OCTAVO_FOUR(c, 44)
-#define OCTAVO_SUMS_128(c) \
-  OCTAVO_SUMS_96(c), OCTAVO_FOUR(c, 48), OCTAVO_FOUR(c, 52), OCTAVO_FOUR(c, 56), OCTAVO_FOUR(c, 60)
-#define OCTAVO_SUMS_160(c) \
-  OCTAVO_SUMS_128(c), OCTAVO_FOUR(c, 64), OCTAVO_FOUR(c, 68), OCTAVO_FOUR(c, 72), OCTAVO_FOUR(c, 76)
+#define OCTAVO_SUMS_112(c) OCTAVO_SUMS_96(c), OCTAVO_FOUR(c, 48), OCTAVO_FOUR(c, 52)
+#define OCTAVO_SUMS_128(c) OCTAVO_SUMS_112(c), OCTAVO_FOUR(c, 56), OCTAVO_FOUR(c, 60)
+#define OCTAVO_SUMS_144(c) OCTAVO_SUMS_128(c), OCTAVO_FOUR(c, 64), OCTAVO_FOUR(c, 68)
+#define OCTAVO_SUMS_160(c) OCTAVO_SUMS_144(c), OCTAVO_FOUR(c, 72), OCTAVO_FOUR(c, 76)
 #define OCTAVO_SUMS_192(c) \
   OCTAVO_SUMS_160(c), OCTAVO_FOUR(c, 80), OCTAVO_FOUR(c, 84), OCTAVO_FOUR(c, 88), OCTAVO_FOUR(c, 92)
 #define OCTAVO_SUMS_256(c)                                                                \
@@ -186,7 +183,9 @@ OCTAVO_WGMMAS(48, 24, 25, 26, 27, 28, 29)
 OCTAVO_WGMMAS(64, 32, 33, 34, 35, 36, 37)
 OCTAVO_WGMMAS(80, 40, 41, 42, 43, 44, 45)
 OCTAVO_WGMMAS(96, 48, 49, 50, 51, 52, 53)
+OCTAVO_WGMMAS(112, 56, 57, 58, 59, 60, 61)
 OCTAVO_WGMMAS(128, 64, 65, 66, 67, 68, 69)
+OCTAVO_WGMMAS(144, 72, 73, 74, 75, 76, 77)
 OCTAVO_WGMMAS(160, 80, 81, 82, 83, 84, 85)
 OCTAVO_WGMMAS(192, 96, 97, 98, 99, 100, 101)
 OCTAVO_WGMMAS(256, 128, 129, 130, 131, 132, 133)

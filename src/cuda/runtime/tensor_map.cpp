@@ -4,6 +4,7 @@
 #include <string>
 
 #include "cuda/runtime/device.hpp"
+#include "format/table.hpp"
 #include "numeric/view.hpp"
 #include "octavo/error.hpp"
 
@@ -22,6 +23,20 @@ CUtensorMapSwizzle swizzle_over(int bytes) {
 }
 
 }  // namespace
+
+ConstMatrix in_lines(const Weights& weights) {
+  const format::Description& description = format::description_of(weights.format);
+  const ConstMatrix& codes = weights.codes;
+  if (!description.is_packed()) return codes;
+  const int joined = description.has_records ? 1 : description.pack_rows;
+  return {codes.data, DType::int64, codes.rows / joined, codes.cols * joined / kPackedElementBytes,
+          codes.row_stride * joined / kPackedElementBytes};
+}
+
+Stack stack_of(const Weights& weights) {
+  return {static_cast<int>(weights.experts),
+          weights.code_stride / size_of(in_lines(weights).dtype)};
+}
 
 CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Stack& stack) {
   static const auto encode = OCTAVO_DRIVER_FUNCTION(cuTensorMapEncodeTiled);

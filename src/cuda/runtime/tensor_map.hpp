@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "format/description.hpp"
 #include "octavo/matrix.hpp"
 
 namespace octavo::gpu {
@@ -22,6 +23,12 @@ struct Stack {
   int count = 1;
   std::int64_t stride = 0;
 };
+
+inline constexpr int kPackedElementBytes = 8;  ///< A box is at most 256 elements wide.
+
+/// The codes as TMA sees them. Packed ones have a *line* for several channels, of wide elements.
+ConstMatrix in_lines(const Weights& weights);
+Stack stack_of(const Weights& weights);
 
 /// For matrices with 16-byte-aligned rows, on the current device.
 /// Beyond a matrix's edges, loads give zeros and stores do nothing.

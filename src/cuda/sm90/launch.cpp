@@ -38,22 +38,13 @@ Operand make_operand(const ConstMatrix& codes, const Lines& lines, int tile_rows
           .group_bytes = group_bytes};
 }
 
-ConstMatrix in_lines(const Weights& weights) {
-  const format::Description& description = format::description_of(weights.format);
-  const ConstMatrix& codes = weights.codes;
-  if (!description.is_packed()) return codes;
-  const int joined = description.has_records ? 1 : description.pack_rows;
-  return {codes.data, DType::int64, codes.rows / joined, codes.cols * joined / kPackedElementBytes,
-          codes.row_stride * joined / kPackedElementBytes};
-}
-
 /// Memory streams up to 2% faster when a miss reads 256 bytes, but short or shared streams lose
 /// more. So only experts with few rows each read ahead.
 Operand make_weights(const Problem& problem, const Launch& launch) {
   const KernelShape& shape = launch.shape();
   const Weights& b = problem.b;
   return make_operand(in_lines(b), weight_lines(shape), shape.channels,
-                      launch.multicast == Multicast::weights, {problem.experts(), b.code_stride},
+                      launch.multicast == Multicast::weights, stack_of(b),
                       b.is_stack && problem.m() / problem.experts() <= kMmaRows,
                       launch.records.group_bytes);
 }

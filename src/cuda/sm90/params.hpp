@@ -9,6 +9,7 @@
 #include "cuda/launchers.hpp"
 #include "cuda/operands.hpp"
 #include "cuda/runtime/launch.hpp"
+#include "cuda/runtime/tensor_map.hpp"
 #include "numeric/integer.hpp"
 #include "plan/sm90/launch.hpp"
 
@@ -31,8 +32,6 @@ constexpr Lines token_lines(const KernelShape& shape) {
   return {1, kBankBytes / shape.operands.token_bytes(), kBankBytes,
           shape.token_row_bytes() / kBankBytes};
 }
-
-inline constexpr int kPackedElementBytes = 8;  ///< A box is at most 256 elements wide.
 
 /// Packed weights keep several channels together.
 constexpr Lines weight_lines(const KernelShape& shape) {

@@ -4,11 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "format/description.hpp"
 #include "numeric/integer.hpp"
 #include "numeric/view.hpp"
 
-namespace octavo::ops {
+namespace octavo {
 
 /// Hands out pieces of aligned memory. With no memory it only measures them.
 class Carver {
@@ -25,8 +24,9 @@ class Carver {
     return piece;
   }
 
-  std::int32_t* indices(std::int64_t count) {
-    return reinterpret_cast<std::int32_t*>(take(count * size_of(DType::int32)));
+  template <class T>
+  T* array(std::int64_t count) {
+    return reinterpret_cast<T*>(take(count * static_cast<std::int64_t>(sizeof(T))));
   }
 
   Matrix matrix(DType dtype, std::int64_t rows, std::int64_t cols) {
@@ -38,10 +38,10 @@ class Carver {
     return {take(rows * cols * size_of(DType::fp32)), DType::fp32, rows, cols};
   }
 
-  /// The inputs for `weights`. Only 8-bit ones have scales.
-  Quantized inputs(DType dtype, std::int64_t rows, const Weights& weights) {
-    Quantized result{matrix(dtype, rows, weights.cols), {}, {1, weights.block.cols}};
-    if (size_of(dtype) == 1) result.scales = packed_floats(rows, weights.scales.cols);
+  /// A matmul's inputs. Only 8-bit ones have scales.
+  Quantized inputs(DType dtype, std::int64_t rows, std::int64_t cols, std::int64_t block_cols) {
+    Quantized result{matrix(dtype, rows, cols), {}, {1, block_cols}};
+    if (size_of(dtype) == 1) result.scales = packed_floats(rows, ceil_div(cols, block_cols));
     return result;
   }
 
@@ -50,4 +50,4 @@ class Carver {
   std::int64_t used_ = 0;
 };
 
-}  // namespace octavo::ops
+}  // namespace octavo

@@ -1,0 +1,157 @@
+// Turns a tile of gate_up into hidden values. A lane gates its own sums. The results then pass
+// through shared memory, which puts together all 128 that share a scale.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/moe/expert.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/quant/paired_run.cuh"
+#include "cuda/sm90/moe/factors.cuh"
+
+namespace octavo::gpu::tiled {
+
+template <class T>
+class HiddenStore {
+ public:
+  __device__ HiddenStore(const Params& params, const Assignment& job, const Factors& factors,
+                         const Thread& thread)
+      : params_(params), job_(job), factors_(factors), thread_(thread) {}
+
+  __device__ __forceinline__ void store(const Sums<T>& sums) const {
+    const int rows = job_.rows.rows;
+    // With no up, each half of the tile makes a block of its own.
+    const int blocks = params_.gate.has_up() ? 1 : 2;
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) {
+#pragma unroll 1
+      for (int first = 0; first < rows; first += kStagedRows) {
+#pragma unroll 1
+        for (int row = first; row < min(first + kStagedRows, rows); row += kTokenStep) {
+          stage(gated(results(sums, row), block), row - first);
+        }
+        meet();
+        send(first, job_.part * blocks + block);
+        meet();  // The next rows overwrite these.
+      }
+    }
+  }
+
+ private:
+  /// Values that are to be quantised may lie outside fp16's range.
+  using Value = std::conditional_t<T::kTokenType == DType::fp16, __half, __nv_bfloat16>;
+  /// A lane's share of `kTokenStep` rows of an MMA tile, in the order of its sums.
+  static constexpr int kShare = kTokenStep / 2;
+  using Share = Pack<float, kShare>;
+  using Halves = Pack<Share, 2>;
+
+  __device__ static void meet() { ptx::wait_for_group<kConsumerThreads, 1>(0); }
+  __device__ static constexpr int row_of(int i) { return i / 4 * 8 + i % 2; }
+
+  __device__ bool is_interleaved() const {
+    return params_.gate.layout == Gate::Layout::interleaved;
+  }
+  __device__ bool is_odd() const { return thread_.row() % 2 != 0; }
+
+  __device__ Value* staged(int row) const {
+    return reinterpret_cast<Value*>(Shared::of(params_, thread_).staged[row]);
+  }
+
+  __device__ __forceinline__ Halves results(const Sums<T>& sums, int row) const {
+    Halves halves{};
+    pick<0, T::kMostTokens / kTokenStep>(sums, row / kTokenStep, halves);
+#pragma unroll
+    for (int i = 0; i < 2 * kShare; ++i) {
+      float& value = halves.values[i / kShare].values[i % kShare];
+      value = fmaf(value, factors_.of_row(row + row_of(i % kShare)).factor,
+                   factors_.biases[i / kShare * 2 + i / 2 % 2]);
+    }
+    return halves;
+  }
+
+  /// Registers cannot be indexed, so a search finds the code that reads these.
+  template <int kFirst, int kEnd>
+  __device__ __forceinline__ void pick(const Sums<T>& sums, int share, Halves& halves) const {
+    if constexpr (constexpr int kMiddle = (kFirst + kEnd) / 2; kMiddle > kFirst) {
+      if (share < kMiddle) return pick<kFirst, kMiddle>(sums, share, halves);
+      pick<kMiddle, kEnd>(sums, share, halves);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * kShare; ++i) {
+        float& value = halves.values[i / kShare].values[i % kShare];
+        value = sums[i / kShare][kFirst * kShare + i % kShare] *
+                factors_.scales[i / kShare * 2 + i / 2 % 2];
+        ptx::pin(value);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Share gated(Halves halves, int block) const {
+    auto& [gates, ups] = halves.values;
+    if (block > 0) gates = ups;
+    // Even rows' lanes hold only gates and odd rows' only ups, so each pair trades a half.
+    if (is_interleaved()) {
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) {
+        const float traded =
+            __shfl_xor_sync(kAllLanes, is_odd() ? gates.values[i] : ups.values[i], 4);
+        gates.values[i] = is_odd() ? traded : gates.values[i];
+        ups.values[i] = is_odd() ? ups.values[i] : traded;
+      }
+    }
+    return apply(params_.gate, gates, ups);
+  }
+
+  __device__ __forceinline__ void stage(const Share& hidden, int row) const {
+    const int channel = thread_.warp * kWarpRows + thread_.row();
+    const int col = is_interleaved() ? (channel + (is_odd() ? kHalfChannels : 0)) / 2 : channel;
+    const int apart = is_interleaved() ? 4 : 8;
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      staged(row + thread_.col() + row_of(i))[col + i / 2 % 2 * apart] =
+          static_cast<Value>(hidden.values[i]);
+    }
+  }
+
+  /// A quad of lanes takes a row.
+  __device__ __forceinline__ void send(int first, int block) const {
+    constexpr int kRuns = kHalfChannels / 4 / kNormRun;
+    const Quantized& hidden = params_.workspace.hidden;
+    const int own = thread_.warp * 8 + thread_.row();
+    const int row = job_.rows.first_row + first + own;
+    const int left = first + own < job_.rows.rows
+                         ? static_cast<int>(hidden.codes.cols) - block * kHalfChannels
+                         : 0;
+    const auto col = [&](int i) { return (4 * i + thread_.lane % 4) * kNormRun; };
+    PairedRun<Value> runs[kRuns] = {};
+    float amax = 0;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if (col(i) < left) runs[i] = *reinterpret_cast<PairedRun<Value>*>(staged(own) + col(i));
+      if constexpr (T::kPromotes) amax = max_magnitude(amax, runs[i]);
+    }
+    const float scale = T::kPromotes ? block_scale(max_across_lanes(amax, 4), {}) : 1;
+    const Encoder encoder(scale);
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if (col(i) >= left) return;
+      const int place = block * kHalfChannels + col(i);
+      if constexpr (T::kPromotes) {
+        store_codes(run_at<Fp8::Code, kNormRun>(hidden.codes, row, place),
+                    encoder.encode(widened(runs[i])));
+        if (col(i) == 0) *element<float>(hidden.scales, row, block) = scale;
+      } else {
+        *reinterpret_cast<PairedRun<Value>*>(run_at<Value, kNormRun>(hidden.codes, row, place)) =
+            runs[i];
+      }
+    }
+  }
+
+  const Params& params_;
+  const Assignment& job_;
+  const Factors& factors_;
+  const Thread& thread_;
+};
+
+}  // namespace octavo::gpu::tiled
