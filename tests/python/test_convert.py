@@ -1,6 +1,5 @@
 import copy
 import gc
-import importlib
 import weakref
 from unittest import mock
 
@@ -115,7 +114,8 @@ def test_qwen3s_experts_run_through_moe(form):
     ],
 )
 def test_models_gates_need_no_activation(family, name, kind, gate, limit):
-    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    # Older releases of transformers lack the newest of these models.
+    modeling = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
     config = transformers.AutoConfig.for_model(kind)
     for size in ("hidden_size", "intermediate_size", "moe_intermediate_size"):
         setattr(config, size, 32)
