@@ -25,6 +25,11 @@ struct WarpLanes {
 
   __device__ static int index() { return static_cast<int>(threadIdx.x % kCount); }
   __device__ static int min(int value) { return __reduce_min_sync(kAllLanes, value); }
+  __device__ static unsigned ballot(bool vote) { return __ballot_sync(kAllLanes, vote ? 1 : 0); }
+
+  __device__ static int sum(int value) {
+    return static_cast<int>(__reduce_add_sync(kAllLanes, value));  // clang's takes only unsigned.
+  }
 
   /// The sum over this lane and those before it.
   __device__ static std::uint32_t running_sum(std::uint32_t value) {

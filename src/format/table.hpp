@@ -36,6 +36,10 @@ constexpr const Description& description_of(Format format) {
   return kDescriptions.at(static_cast<std::size_t>(format));
 }
 
+inline bool has_records(const Weights& weights) {
+  return description_of(weights.format).has_records;
+}
+
 /// A code's value, before the scales of `Weights`. This is the slow way, which serves every format.
 template <std::size_t kIndex = 0>
 OCTAVO_HOST_DEVICE float value_of(const Weights& weights, std::int64_t n, std::int64_t k) {

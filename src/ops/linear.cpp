@@ -44,9 +44,8 @@ std::size_t Linear::workspace_bytes(const ConstMatrix& x, const Weight& weight,
   check_floats({"x"}, x);
   const Weights& weights = weight.parts();
   check_block({"weight", "block"}, weights.block);
-  const bool may_quantize = options.input_format
-                                ? options.input_format != InputFormat::none
-                                : !format::description_of(weights.format).has_records;
+  const bool may_quantize = options.input_format ? options.input_format != InputFormat::none
+                                                 : !format::has_records(weights);
   return may_quantize ? scratch_for(x, weights).bytes() : 0;
 }
 

@@ -20,7 +20,7 @@ inline bool has_narrow_strides(const ConstMatrix& matrix) {
 
 /// Records with two float scales for each step take more registers than the kernels have to spare.
 inline bool is_fusable(const Weights& weights) {
-  const bool is_too_fine = format::description_of(weights.format).has_records &&
+  const bool is_too_fine = format::has_records(weights) &&
                            size_of(weights.four_bit.scale_type) > 1 &&
                            records::layout_of(weights).group_cols() < records::kStepCols;
   return has_copyable_experts(weights) && !is_too_fine;

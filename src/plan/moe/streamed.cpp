@@ -43,7 +43,7 @@ bool has_few_rows(const MoeProblem& problem) {
 }
 
 int stage_bytes(const Weights& weights, int group_rows) {
-  const int scale_bytes = format::description_of(weights.format).has_records
+  const int scale_bytes = format::has_records(weights)
                               ? kDepth / records::kCols * records::layout_of(weights).group_bytes
                               : kParts * kMostGroupRows * 4;
   return group_rows * kTokenBytes + round_up(scale_bytes, kBankBytes);

@@ -17,10 +17,6 @@ constexpr int kLagWaves =
     3;  ///< By then a slab's last products are stored, so none waits for them.
 constexpr int kMostCombineStages = 8;  ///< In one job. Longer ones would end unevenly.
 
-bool has_records(const Weights& weights) {
-  return format::description_of(weights.format).has_records;
-}
-
 /// FP8 sums are promoted once a stage, with one scale for each of a warp's strips of FP8 weights.
 bool can_promote(const Weights& weights) {
   const Block& block = weights.block;
@@ -49,8 +45,8 @@ int tile_tokens(const KernelShape& shape, const MoeProblem& problem) {
 
 StageLayout stage_layout(const KernelShape& shape, const MoeProblem& problem) {
   const auto weight_bytes = [](const Weights& weights) {
-    return has_records(weights) ? kStrips * records::layout_of(weights).bytes()
-                                : kChannels * kDepth;
+    return format::has_records(weights) ? kStrips * records::layout_of(weights).bytes()
+                                        : kChannels * kDepth;
   };
   StageLayout stage{.tokens = tile_tokens(shape, problem)};
   stage.weights_offset = stage.tokens * kDepth * shape.operands.token_bytes();

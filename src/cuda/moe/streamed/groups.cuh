@@ -6,6 +6,7 @@
 
 #include "cuda/element.cuh"
 #include "cuda/moe/streamed/params.hpp"
+#include "cuda/warp.cuh"
 
 namespace octavo::gpu::streamed {
 
@@ -51,8 +52,6 @@ class Groups {
   __device__ float weight_of(int row) const { return row_weights_[row]; }
 
  private:
-  __device__ static unsigned ballot(bool vote) { return __ballot_sync(kAllLanes, vote ? 1 : 0); }
-
   static constexpr std::uint32_t kNoExpert = 0x7FFF;
 
   /// Keys differ, so the number of smaller ones is a row of its own.
@@ -84,11 +83,11 @@ class Groups {
     for (int row = lane; row - lane < rows; row += kWarpSize) {
       const auto expert = static_cast<std::uint16_t>(expert_at(row));
       const bool is_local = expert != kNoExpert;
-      const unsigned starts = ballot(expert != expert_at(row - 1)) << later;
+      const unsigned starts = WarpLanes::ballot(expert != expert_at(row - 1)) << later;
       const int carried = __shfl_sync(kAllLanes, start, kWarpSize - 1);
       start = starts != 0 ? row - __clz(static_cast<int>(starts)) : carried;
       const int place = group_rows.remainder(row - start);
-      const unsigned firsts = ballot(is_local && place == 0);
+      const unsigned firsts = WarpLanes::ballot(is_local && place == 0);
       const int group = count + __popc(firsts << later) - 1;
       if (is_local) owners_[row] = group;
       if (is_local && (place + 1 == group_rows.value() || expert != expert_at(row + 1))) {
@@ -96,7 +95,7 @@ class Groups {
                           static_cast<std::uint16_t>(place + 1)};
       }
       count += __popc(firsts);
-      local_rows += __popc(ballot(is_local));
+      local_rows += __popc(WarpLanes::ballot(is_local));
     }
     if (lane == 0) {
       local_rows_ = local_rows;

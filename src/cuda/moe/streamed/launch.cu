@@ -23,7 +23,6 @@ Strided strided(const ConstMatrix& matrix, std::int64_t expert_stride = 0) {
 Product product_of(const Projection& projection, const Pass& pass, const ConstMatrix& tokens,
                    const Matrix& out, bool is_down) {
   const Weights& weights = projection.weights;
-  const bool has_records = format::description_of(weights.format).has_records;
   const auto divisor = [](std::int64_t value) { return Divisor(static_cast<int>(value)); };
   return {pass,
           strided(tokens),
@@ -36,7 +35,7 @@ Product product_of(const Projection& projection, const Pass& pass, const ConstMa
           divisor(ceil_div(weights.cols, kDepth)),
           static_cast<int>(out.cols / kStripRows),
           weights.rows > out.cols ? 1 : 0,
-          has_records ? records::layout_of(weights) : records::Layout{},
+          format::has_records(weights) ? records::layout_of(weights) : records::Layout{},
           divisor(weights.block.rows),
           divisor(weights.block.cols),
           static_cast<unsigned>(weights.scales.col_stride * sizeof(float))};

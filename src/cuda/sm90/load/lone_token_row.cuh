@@ -12,6 +12,7 @@
 #include "cuda/quant/int8.cuh"
 #include "cuda/sm90/epilogue/staging.cuh"
 #include "cuda/sm90/load/factors.cuh"
+#include "cuda/warp.cuh"
 #include "numeric/int8.hpp"
 #include "octavo/int8.hpp"
 
@@ -126,11 +127,10 @@ class LoneToken {
     for (int col = thread_index() * kWideRun; col < cols(); col += kThreads * kWideRun) {
       sum = add_codes(sum, codes_at<Value>(col, encoder));
     }
-    sum = __reduce_add_sync(kAllLanes, sum);
+    sum = WarpLanes::sum(sum);
     if (thread_.lane == 0) partials_.sums[thread_.warp] = sum;
     meet();
-    return __reduce_add_sync(kAllLanes,
-                             thread_.lane < T::kConsumerWarps ? partials_.sums[thread_.lane] : 0);
+    return WarpLanes::sum(thread_.lane < T::kConsumerWarps ? partials_.sums[thread_.lane] : 0);
   }
 
   const DenseParams& params_;

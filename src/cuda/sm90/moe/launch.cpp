@@ -9,12 +9,8 @@ namespace octavo::gpu {
 namespace tiled {
 namespace {
 
-bool has_records(const Weights& weights) {
-  return format::description_of(weights.format).has_records;
-}
-
 CUtensorMap map_of(const Weights& weights) {
-  const Box box = has_records(weights)
+  const Box box = format::has_records(weights)
                       ? Box{kHalfChannels / records::kRows,
                             records::layout_of(weights).bytes() / kPackedElementBytes, false}
                       : Box{kHalfChannels, kDepth};
@@ -27,7 +23,7 @@ Divisor stages_in(std::int64_t cols) { return Divisor(static_cast<int>(ceil_div(
 Product product_of(const Projection& projection, const ConstQuantized& tokens, int width) {
   const Weights& weights = projection.weights;
   return {.weights = map_of(weights),
-          .records = has_records(weights) ? records::layout_of(weights) : records::Layout{},
+          .records = format::has_records(weights) ? records::layout_of(weights) : records::Layout{},
           .channels = static_cast<int>(weights.rows),
           .stages = stages_in(weights.cols).value(),
           .tile_step = width > 0 ? kHalfChannels : kChannels,
