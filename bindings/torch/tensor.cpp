@@ -147,18 +147,21 @@ Matrix Call::view(const Name& name, const Tensor& tensor, DType dtype) {
   return matrix.value_or(Matrix{});  // A fresh copy always has a view.
 }
 
-const Tensor& Call::copy(const Tensor& tensor, Shape strides) {
-  Tensor& result =
-      temporaries_.emplace_back(empty(tensor.sizes(), tensor.scalar_type(), std::move(strides)));
+const Tensor& Call::copy(const Tensor& tensor) {
+  Tensor& result = temporaries_.emplace_back(empty(tensor.sizes(), tensor.scalar_type()));
   torch::stable::copy_(result, tensor);
   return result;
 }
 
 ConstMatrix Call::on_fast_path(const Name& name, const Tensor& codes, const ConstMatrix& view) {
   if (!device_.is_cuda() || is_empty(view) || plan::has_copyable_rows(view)) return view;
+  // The last row is padded too, as compute-sanitizer counts all 16 bytes of a shortened `cp.async`.
   const std::int64_t pitch = round_up(codes.sizes().back(), 16);
-  const Shape strides = contiguous_strides(with_last_axis(codes.sizes(), pitch));
-  Matrix matrix = try_view(name, copy(codes, strides), view.dtype).value_or(Matrix{});
+  Tensor padded = empty(with_last_axis(codes.sizes(), pitch), codes.scalar_type());
+  Tensor& rows =
+      temporaries_.emplace_back(torch::stable::narrow(padded, -1, 0, codes.sizes().back()));
+  torch::stable::copy_(rows, codes);
+  Matrix matrix = try_view(name, rows, view.dtype).value_or(Matrix{});
   matrix.row_stride = pitch;  // A vector has no stride that says so.
   return matrix;
 }

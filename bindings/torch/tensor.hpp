@@ -149,7 +149,7 @@ class Call {
   void check_apart(const Name& name, const Tensor& out) const;
   void check_device(const Name& name, const Tensor& tensor) const;
 
-  const Tensor& copy(const Tensor& tensor, Shape strides = {});
+  const Tensor& copy(const Tensor& tensor);
 
   Name leader_name_;
   torch::stable::Device device_;
