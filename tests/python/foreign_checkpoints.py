@@ -1,8 +1,8 @@
 """Makes tiny checkpoints with the formats' own packages: `foreign_checkpoints.py FOLDER`.
 
-Names after the folder choose recipes, which are then applied to a Llama. Each checkpoint has a
-folder `values` within it, which holds the weights as that package reads them. This runs as a
-program, because importing these packages patches transformers.
+An architecture and the names of recipes for it may follow the folder. Each checkpoint has a folder
+`values` within it, which holds the weights as that package reads them. This runs as a program,
+because importing these packages patches transformers.
 """
 
 import importlib
@@ -121,25 +121,33 @@ def sglang_expert(key, weight):
     return tensors, codes * steps
 
 
-def group(layout, targets=("Linear",), **weights):
+def group(layout, targets=("Linear",), inputs=None, **weights):
     config = {"targets": list(targets), "weights": weights, "format": layout}
+    config["input_activations"] = inputs
     return config, partial(compressed, layout=layout, **weights)
 
 
 def compressed_tensors(**groups):
     """By a pattern for the keys that each takes."""
     configs = {name: config for name, (config, _) in groups.items()}
-    config = {"quant_method": "compressed-tensors", "format": "mixed-precision"}
+    first, *others = (config["format"] for config in configs.values())
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "mixed-precision" if others else first,
+    }
+    config["ignore"] = ["re:.*mlp.gate$"]  # A router.
     return config | {"config_groups": configs}, {name: pack for name, (_, pack) in groups.items()}
 
 
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group"}
+INT8_CHANNELS = {"type": "int", "num_bits": 8, "strategy": "channel"}
+INT8_ROWS = INT8_CHANNELS | {"strategy": "token", "dynamic": True}
 FLOAT4 = {"type": "float", "num_bits": 4}
 MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False, "desc_act": False}
 AUTO_ROUND = GPTQ | {"quant_method": "auto-round"}
-MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head"]}
+MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head", "*mlp.gate"]}
 BLOCKS = {-1: 128, -2: 128}
 DENSE_FP8 = partial(modelopt_fp8, blocks=BLOCKS, suffix="_scale_inv")
 MIXED = {"experts": {"quant_algo": "NVFP4"}, "rest": {"quant_algo": "FP8"}}
@@ -212,6 +220,22 @@ RECIPES = {
         {"proj": awq},
     ),
     "ct-int4": compressed_tensors(proj=group("pack-quantized", **INT4, group_size=128)),
+    "gptq-symmetric": (GPTQ | {"sym": True}, {"proj": partial(gptq, symmetric=True)}),
+    "awq-experts": (
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+        | {"modules_to_not_convert": ["self_attn", "mlp.gate"]},
+        {"experts": partial(awq, group=128)},
+    ),
+    "gptq-experts": (
+        GPTQ | {"sym": True, "group_size": 128},
+        {"experts": partial(gptq, group=128, symmetric=True)},
+    ),
+    "gptq-8-bit": (
+        GPTQ | {"sym": True, "bits": 8},
+        {"proj": partial(gptq, bits=8, symmetric=True)},
+    ),
+    "ct-int8": compressed_tensors(proj=group("int-quantized", inputs=INT8_ROWS, **INT8_CHANNELS)),
+    "ct-mxfp8": compressed_tensors(proj=group("mxfp8-quantized", type="float", num_bits=8, **MX)),
     "modelopt-fp8": (MODELOPT | {"quant_algo": "FP8"}, {"proj": modelopt_fp8}),
     "modelopt-nvfp4": (
         MODELOPT | {"quant_algo": "NVFP4", "group_size": 16},
@@ -240,7 +264,8 @@ def write(folder, kind, config, packers):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    kinds = dict.fromkeys(sys.argv[2:], "llama") or {name: x[0] for name, x in FOREIGN.items()}
+    kinds = dict.fromkeys(sys.argv[3:], sys.argv[2])
+    kinds = kinds or {name: kind for name, (kind, _) in FOREIGN.items()}
     with torch.no_grad():
         for name, kind in kinds.items():
             write(Path(sys.argv[1]) / name, kind, *RECIPES[name])

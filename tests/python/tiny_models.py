@@ -27,7 +27,9 @@ CONFIGS = {
 }
 # These are not quantised in every test.
 OTHER_CONFIGS = {
-    "gpt_oss": DECODER | {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 32},
+    # As in the real one, two ranks cannot share its groups evenly.
+    "gpt_oss": DECODER
+    | {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 32, "intermediate_size": 160},
     "hrm_text": DECODER | {"head_dim": 32},  # Its files fuse layers that its model keeps apart.
     "llama4_text": DECODER | {"num_local_experts": 3, "num_experts_per_tok": 3, "head_dim": 32},
     "olmo_hybrid": DECODER | {"pad_token_id": 0, "eos_token_id": 0},  # It joins its convolutions.

@@ -27,10 +27,17 @@ RECIPES = [
     "awq", "ct-int4", "ct-mxfp4-and-mxfp8", "gptq-8-bit-and-dynamic", "gptq-symmetric-act-order",
     "gptq-symmetric-channel", "modelopt-blocks", "modelopt-fp8", "modelopt-nvfp4",
 ]  # fmt: skip
+EXPERT_RECIPES = [
+    "awq", "awq-experts", "ct-int4", "ct-int4-zeros", "ct-int8", "ct-mxfp8", "gptq-8-bit",
+    "gptq-experts", "gptq-symmetric", "gptq-symmetric-act-order", "gptq-symmetric-channel",
+    "modelopt-fp8", "modelopt-nvfp4",
+]  # fmt: skip
+ONLY_EXPERTS = ("awq-experts", "gptq-experts", "gpt-oss")  # Their linear layers are not quantised.
 PARTS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 SIZES = {"hidden_size": 256, "intermediate_size": 512}
-LAYERS = 8
+LAYERS, MOE_LAYERS = 8, 6
 DOWN = "model.layers.1.mlp.down_proj"
+EXPERTS = "model.layers.1.mlp.experts"
 TOKENS = torch.arange(5, 29)
 
 
@@ -58,6 +65,21 @@ def reference(folder):
         return transformers.AutoModelForCausalLM.from_pretrained(folder / "values")
     original = transformers.AutoModelForCausalLM.from_pretrained(folder.parent / "plain")
     return tiny_models.twin(tiny_models.load(folder), original)
+
+
+def routed_tokens(hidden_size):
+    """Tokens, and for each its two experts of the four, and their weights."""
+    generator = torch.Generator().manual_seed(0)
+    weights, ids = torch.rand(19, 4, generator=generator).topk(2)
+    return torch.randn(19, hidden_size, generator=generator).bfloat16(), ids.int(), weights
+
+
+def assert_mixes(run, want, quantises_inputs):
+    """`run` takes what `routed_tokens` gives, and `want` is the reference model."""
+    x, ids, weights = routed_tokens(want.config.hidden_size)
+    expected = want.get_submodule(EXPERTS)(x.float(), ids.long(), weights).detach()
+    error = distance(run(x, ids, weights), expected)
+    assert 0.01 < error < 0.07 if quantises_inputs else error < 0.01
 
 
 def multiply(layer, x):

@@ -1,4 +1,4 @@
-"""Generates in a whole engine, before and after an update: `sglang_engine.py FIRST SECOND OUT`.
+"""Generates in a whole engine, around an update: `sglang_engine.py FIRST SECOND EP_SIZE OUT`.
 
 This runs as a program, because an engine takes over its process's signals and children.
 """
@@ -27,8 +27,8 @@ def generate(engine):
 if __name__ == "__main__":
     from sglang import Engine
 
-    first, second, out = sys.argv[1:]
-    with Engine(**options_of(first, tp_size=2, log_level="info")) as engine:
+    first, second, ep_size, out = sys.argv[1:]
+    with Engine(**options_of(first, tp_size=2, ep_size=int(ep_size), log_level="info")) as engine:
         before = generate(engine)
         succeeded, message, *_ = engine.update_weights_from_disk(second)
         assert succeeded, message

@@ -8,9 +8,11 @@ so one that is called raises an error.
 
 import json
 import os
+import subprocess
 import sys
 import types
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 os.environ |= {"SGLANG_USE_CPU_ENGINE": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -30,7 +32,8 @@ import torch
 from sglang.benchmark import model_batch
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.linear import LinearBase
-from sglang.srt.layers.quantization import marlin_utils
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.quantization import marlin_utils, modelopt_quant
 from sglang.srt.layers.quantization.awq import awq
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 from sglang.srt.model_executor import model_runner
@@ -42,7 +45,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context, reset_context
 from sglang.srt.server_args import PortArgs, ServerArgs
 
-from served import OWN, RECIPES, TOKENS
+from served import EXPERTS, OWN, RECIPES, TOKENS, distance, reference
 
 REFUSED = {"ct-mxfp4-and-mxfp8", "fp8-weight-only", "modelopt-blocks"}  # By SGLang itself.
 FOREIGN = [name for name in RECIPES if name not in REFUSED]
@@ -54,6 +57,10 @@ compressed_tensors.CompressedTensorsConfig._check_scheme_supported = (
     lambda _, capability, error=True: capability <= 90
 )
 marlin_utils.get_device_capability = lambda: (9, 0)
+nvfp4_experts = modelopt_quant.ModelOptNvFp4FusedMoEMethod
+nvfp4_experts.__init__ = mock.patch.multiple(
+    modelopt_quant, is_cuda=lambda: True, _worker_device_capability=lambda: (9, 0)
+)(nvfp4_experts.__init__)
 # On a CPU alone, SGLang pads a model's sizes and wants a NUMA node for each rank.
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
 bootstrap._bind_threads_if_cpu = lambda **_: None
@@ -101,14 +108,43 @@ class Served:
         return {name: layer for name, layer in layers if isinstance(layer, LinearBase)}
 
     def taken(self):
-        methods = {name: type(x.quant_method) for name, x in self.linear_layers().items()}
+        layers = self.model.named_modules()
+        methods = {name: type(getattr(x, "quant_method", None)) for name, x in layers}
         return [name for name, kind in methods.items() if kind.__module__.startswith("octavo.")]
+
+    def addresses(self):
+        layers = map(self.model.get_submodule, self.taken())
+        return [x.data_ptr() for layer in layers for x in tensors_of(layer)]
+
+    @torch.no_grad()
+    def mix(self, x, ids, weights):
+        return self.model.get_submodule(EXPERTS)(x, StandardTopKOutput(weights, ids, None))
+
+
+def expected_logits(model):
+    return model(TOKENS[None]).logits[0, -2:].detach()
+
+
+def assert_generates(folders, scratch, layers, ep_size=1):
+    """On two ranks, from the first checkpoint and then from the second.
+
+    SGLang's kernels for these weights are not installed, so each rank must have run Octavo's.
+    """
+    program = Path(__file__).with_name("sglang_engine.py")
+    command = [sys.executable, program, *folders, str(ep_size), scratch / "out.pt"]
+    run = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=900, check=False)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count(f"Octavo runs {layers} quantised layers") == 2
+    for folder, (tokens, got) in zip(folders, torch.load(scratch / "out.pt"), strict=True):
+        logits = reference(folder)(torch.cat([TOKENS, tokens[:-1]])[None]).logits[0].detach()
+        want = logits[-len(tokens) :]
+        assert distance(got - got.mean(1, True), want - want.mean(1, True)) < 0.02
 
 
 def tensors_of(layer):
     """Its parameters, and what Octavo multiplies by."""
-    weight = layer.quant_method.weight
-    held = vars(getattr(weight, "repacked", weight)).values()
+    weights = (each.weight for each in layer.quant_method.held)
+    held = [x for weight in weights for x in vars(getattr(weight, "repacked", weight)).values()]
     return [*layer.parameters(), *(each for each in held if isinstance(each, torch.Tensor))]
 
 

@@ -1,9 +1,5 @@
 """The plug-in, inside SGLang's own model runner, models and loaders."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -17,7 +13,6 @@ from served import (
     DOWN,
     LAYERS,
     SIZES,
-    TOKENS,
     add_what_transformers_needs,
     assert_holds,
     assert_traces_once,
@@ -28,7 +23,16 @@ from served import (
     quantises_inputs,
     reference,
 )
-from sglang_workers import REFUSED, REPACKED, SERVED, built, serve, tensors_of
+from sglang_workers import (
+    REFUSED,
+    REPACKED,
+    SERVED,
+    assert_generates,
+    built,
+    expected_logits,
+    serve,
+    tensors_of,
+)
 
 QUANTISED_INPUTS = {"fp8", "fp8-64", "fp8-channel", "int8", "modelopt-fp8"}
 MOE = {"num_experts_per_tok": 4}
@@ -47,10 +51,6 @@ MODELS = {
     "qwen3": {"head_dim": 64},
     "qwen3_moe": MOE | {"num_experts": 4, "moe_intermediate_size": 128},
 }
-
-
-def expected_logits(model):
-    return model(TOKENS[None]).logits[0, -2:].detach()
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -126,7 +126,7 @@ def test_act_order_in_compressed_tensors(checkpoint, tmp_path):
     assert len(served.taken()) == LAYERS
     assert served.update(tmp_path, weight_name_filter=lambda key: "k_proj" in key)[0]
     for path, layer in served.linear_layers().items():
-        assert layer.quant_method.layout.g_idx == "weight_g_idx"
+        assert layer.quant_method.held[0].layout.g_idx == "weight_g_idx"
         assert_holds(layer, path, want)
 
 
@@ -182,17 +182,7 @@ def test_batch_invariance_reaches_the_kernels(checkpoint, is_asked, monkeypatch)
 
 
 def test_a_whole_engine_on_two_ranks(checkpoint, tmp_path):
-    """Its kernels for these weights are not installed, so each rank must have run Octavo's."""
-    folders = [checkpoint("int4", seed) for seed in (0, 1)]
-    program = Path(__file__).with_name("sglang_engine.py")
-    command = [sys.executable, program, *folders, tmp_path / "out.pt"]
-    run = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=900, check=False)
-    assert run.returncode == 0, run.stderr
-    assert run.stderr.count("Octavo runs 8 quantised layers") == 2
-    for folder, (tokens, got) in zip(folders, torch.load(tmp_path / "out.pt"), strict=True):
-        logits = reference(folder)(torch.cat([TOKENS, tokens[:-1]])[None]).logits[0].detach()
-        want = logits[-len(tokens) :]
-        assert distance(got - got.mean(1, True), want - want.mean(1, True)) < 0.02
+    assert_generates([checkpoint("int4", seed) for seed in (0, 1)], tmp_path, LAYERS)
 
 
 def test_it_passes_over_what_a_config_has_for_transformers(checkpoint, tmp_path):

@@ -8,11 +8,9 @@ import pytest
 
 pytest.importorskip("sglang", reason="`make test-serving` installs SGLang")
 
-import tiny_models
 from octavo._engines.sglang import SGLANG, register
 from served import (
     DOWN,
-    SIZES,
     edited,
 )
 from sglang_workers import built, serve
@@ -77,12 +75,6 @@ def test_it_declines_weights_that_sglang_quantises(checkpoint, log):
 def test_it_declines_a_model_that_it_was_not_tested_in(checkpoint, log):
     built(checkpoint("fp8"), json_model_override_args='{"architectures": ["InternLM3ForCausalLM"]}')
     assert_declined(log, "InternLM3ForCausalLM is not among")
-
-
-def test_experts_stay_with_sglang(tmp_path, log):
-    built(tiny_models.quantized("qwen3_moe", tmp_path, **SIZES)[1])
-    assert "Octavo runs 4 quantised layers" in log[0]
-    assert "SGLang runs 2 quantised layers (model.layers.*.mlp.experts" in log[0]
 
 
 @pytest.mark.parametrize("setting", [None, False])

@@ -13,19 +13,15 @@ from served import (
 from sglang_workers import FOREIGN, REPACKED, SERVED, serve, tensors_of
 
 
-def addresses(served):
-    return [x.data_ptr() for layer in served.linear_layers().values() for x in tensors_of(layer)]
-
-
 @pytest.mark.parametrize("name", SERVED)
 def test_an_update_lands_at_the_addresses_that_graphs_captured(checkpoint, name):
     wants = [serve(checkpoint(name, seed)).logits() for seed in (0, 1)]
     served = serve(checkpoint(name), load_format="dummy")
     assert len(served.taken()) == LAYERS
-    before = addresses(served)
+    before = served.addresses()
     for seed, want in enumerate(wants):
         assert served.update(checkpoint(name, seed))[0]
-        assert addresses(served) == before
+        assert served.addresses() == before
         assert torch.equal(served.logits(), want)
 
 

@@ -1,6 +1,5 @@
 """The plug-in, inside vLLM's own workers, models and loaders."""
 
-import importlib
 import pickle
 import subprocess
 import sys
@@ -31,7 +30,7 @@ from served import (
     quantises_inputs,
     reference,
 )
-from vllm_workers import Served, config_of, run_rank, serve, start_worker
+from vllm_workers import Served, built, config_of, run_rank, serve, start_worker
 
 FOREIGN = [name for name in RECIPES if "act-order" not in name]
 # vLLM asks for FP8 inputs with the last two, whatever their configs say.
@@ -129,14 +128,17 @@ def test_an_update_in_another_kernels_layout_is_refused(checkpoint):
     assert torch.equal(served.logits(), before)
 
 
-def test_a_real_draft_beside_a_dummy_model_keeps_its_scales(checkpoint):
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_a_real_draft_beside_a_dummy_model_keeps_its_scales(checkpoint, name, kind):
     from vllm.config import LoadConfig, set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
 
-    start_worker(config := config_of(checkpoint("nvfp4"), load_format="dummy"))
+    folder = checkpoint(name, kind=kind)
+    start_worker(config := config_of(folder, load_format="dummy"))
     with set_current_vllm_config(config):
         draft = Served(config, get_model(vllm_config=config, load_config=LoadConfig()))
-    assert torch.equal(draft.logits(), serve(checkpoint("nvfp4")).logits())
+    assert torch.equal(draft.logits(), serve(folder).logits())
 
 
 def test_blocks_that_vllm_requantises_per_channel(checkpoint):
@@ -191,14 +193,6 @@ def test_the_log_names_the_layers_once(checkpoint, log):
     assert "vLLM runs" not in line
 
 
-def built(config):
-    """Its stock kernels can be chosen here, though they cannot run."""
-    start_worker(config)
-    return importlib.import_module("vllm.model_executor.model_loader.utils").initialize_model(
-        config
-    )
-
-
 @pytest.mark.parametrize(
     ("options", "variable", "reason"),
     [
@@ -248,19 +242,6 @@ def test_it_declines_integers_that_it_would_misread(kind, zeros, group, cols, re
     can, why_not = OctavoPackedIntegers.can_implement(config)
     assert not can
     assert reason in why_not
-
-
-def test_experts_stay_with_vllm(tmp_path, log, monkeypatch):
-    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend as backends
-    from vllm.model_executor.layers.fused_moe.oracle.fp8 import backend_to_kernel_cls
-
-    on_a_gpu = backends.TRITON, backend_to_kernel_cls(backends.TRITON)[0]
-    chooser = "vllm.model_executor.layers.quantization.fp8.select_fp8_moe_backend"
-    monkeypatch.setattr(chooser, lambda *_, **__: on_a_gpu)
-    _, folder = tiny_models.quantized("qwen3_moe", tmp_path)
-    built(config_of(folder))
-    assert "Octavo runs 4 quantised layers" in log[0]
-    assert "vLLM runs 2 quantised layers (model.layers.*.mlp.experts" in log[0]
 
 
 @pytest.mark.parametrize("setting", [None, False])

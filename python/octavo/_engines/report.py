@@ -10,29 +10,23 @@ import torch
 def report(
     engine: str,
     model: torch.nn.Module,
-    linear_types: tuple[type, ...],
-    experts_type: type,
+    layer_types: tuple[type, ...],
     is_taken: Callable[[Any], bool],
     reasons: Iterable[str],
 ) -> str:
     taken: list[str] = []
-    linear: list[str] = []
-    experts: list[str] = []
+    left: list[str] = []
     for name, layer in model.named_modules():
-        method = type(getattr(layer, "quant_method", None)).__name__
-        if not isinstance(layer, (*linear_types, experts_type)):
+        if not isinstance(layer, layer_types):
             continue
         if is_taken(layer):
             taken.append(name)
-        elif not method.startswith("Unquantized"):
-            (experts if isinstance(layer, experts_type) else linear).append(name)
-    lines = [f"Octavo runs {_listed(taken)}."]
-    if linear:
-        why = "; ".join(sorted(reasons)) or "their method does not let a plug-in choose the kernel"
-        lines.append(f"{engine} runs {_listed(linear)}, as {why}.")
-    if experts:
-        lines.append(f"{engine} runs {_listed(experts)}, as Octavo takes only linear layers.")
-    return " ".join(lines)
+        elif not type(getattr(layer, "quant_method", None)).__name__.startswith("Unquantized"):
+            left.append(name)
+    if not left:
+        return f"Octavo runs {_listed(taken)}."
+    why = "; ".join(sorted(reasons)) or "their method does not let a plug-in choose the kernel"
+    return f"Octavo runs {_listed(taken)}. {engine} runs {_listed(left)}, as {why}."
 
 
 def _listed(names: Sequence[str]) -> str:

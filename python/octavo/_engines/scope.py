@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from octavo._devices import why_unusable
+from octavo._formats.words import WIDTHS
 from octavo._four_bit.order import LEAST_GROUP
+from octavo._four_bit.stored import FORMATS
+from octavo._weight import CODE_TYPES, ROW_ALIGNMENT
+
+
+class DeclinedError(Exception):
+    """Says why the engine must run a layer."""
 
 
 @dataclass(frozen=True)
@@ -61,3 +68,27 @@ def why_not_groups(size: int, cols: int) -> str | None:
     if cols % size:
         return f"a shard of {cols} columns cuts a group of {size}"
     return None
+
+
+def checked_groups(size: int, cols: int) -> int | None:
+    """The engines write -1 for a group that has all of K, and Octavo `None`."""
+    if size > 0 and (reason := why_not_groups(size, cols)):
+        raise DeclinedError(reason)
+    return size if size > 0 else None
+
+
+def check_integers(bits: int, has_zeros: bool) -> None:
+    if bits not in WIDTHS:
+        raise DeclinedError(f"Octavo has no kernel for {bits}-bit weights")
+    if has_zeros and bits != 4:
+        raise DeclinedError("only 4-bit weights may have zeros")
+
+
+def check_rows(format: str, cols: int) -> None:
+    if format in CODE_TYPES and cols % ROW_ALIGNMENT:
+        raise DeclinedError(f"rows of {cols} bytes would need a padded copy")
+
+
+def check_nvfp4_groups(size: int) -> None:
+    if size != FORMATS["nvfp4"].group_size:
+        raise DeclinedError(f"NVFP4 has no groups of {size}")

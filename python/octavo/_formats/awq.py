@@ -48,11 +48,11 @@ def _source(files: TensorFiles, key: str, group_sizes: Sequence[int | None]) -> 
 
 def by_channel(words: Tensor) -> Tensor:
     """A row for each channel. A word has its four even channels, and then its four odd ones."""
-    n = 8 * words.shape[1]
-    nibbles = split_nibbles(as_bytes(words, n, 4), n).view(len(words), -1, 2, 4)
-    return nibbles.permute(1, 3, 2, 0).reshape(n, -1)
+    n = 8 * words.shape[-1]
+    nibbles: Tensor = split_nibbles(as_bytes(words, n, 4), n).unflatten(-1, (-1, 2, 4))
+    return nibbles.movedim(-4, -1).transpose(-3, -2).flatten(-4, -2)
 
 
 def words_of(codes: Tensor) -> Tensor:
     """The inverse of `by_channel`."""
-    return packed_nibbles(codes.unflatten(0, (-1, 4, 2)).permute(3, 0, 2, 1).flatten(1))
+    return packed_nibbles(codes.mT.unflatten(-1, (-1, 4, 2)).mT.flatten(-3))

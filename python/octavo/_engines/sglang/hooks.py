@@ -1,4 +1,4 @@
-"""Gives each linear layer to Octavo as it is made, while SGLang builds a model that Octavo may run.
+"""Gives each layer to Octavo as it is made, while SGLang builds a model that Octavo may run.
 
 That is after SGLang's own method has made the layer's parameters, so its loaders fill and shard
 them. It is before the model chooses fused kernels by the method's class, so it chooses none.
@@ -16,24 +16,36 @@ from sglang.srt.layers.linear import (
     RowParallelLinear,
 )
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
-from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.layers.quantization.unquant import (
+    UnquantizedFusedMoEMethod,
+    UnquantizedLinearMethod,
+)
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.model_loader.loader import _initialize_model
 from sglang.srt.model_loader.utils import get_model_architecture
 from sglang.srt.platforms import current_platform
 
 from octavo._engines.report import report
-from octavo._engines.scope import building, declined, may_take_layers, why_not_platform
+from octavo._engines.scope import (
+    DeclinedError,
+    building,
+    declined,
+    may_take_layers,
+    why_not_platform,
+)
 from octavo._engines.sglang import SGLANG, updates
-from octavo._engines.sglang.method import OctavoLinearMethod, is_taken
-from octavo._engines.sglang.schemes import DeclinedError, layout_of
-from octavo._engines.sglang.scope import why_not_engine, why_not_model
+from octavo._engines.sglang.method import OctavoLinearMethod, OctavoMoeMethod, is_taken
+from octavo._engines.sglang.schemes import layout_of
+from octavo._engines.sglang.scope import why_not_engine, why_not_experts, why_not_model
+from octavo._engines.sglang.stacks import layouts_of
 
 _MAKERS = (
     (ColumnParallelLinear, ColumnParallelLinear._initialize_partition),
+    (FusedMoE, FusedMoE.__init__),
     (ReplicatedLinear, ReplicatedLinear.__init__),
     (RowParallelLinear, RowParallelLinear.__init__),
 )
+_UNQUANTIZED = UnquantizedFusedMoEMethod, UnquantizedLinearMethod
 
 
 def install() -> None:
@@ -55,19 +67,31 @@ def _build_model(model_config: Any, load_config: Any, *rest: Any, **options: Any
         model = _initialize_model(model_config, load_config, *rest, **options)
     for layer in filter(is_taken, model.modules()):
         layer.quant_method.is_dummy = load_config.load_format == LoadFormat.DUMMY
-    linear = LinearBase, ParallelLMHead
-    SGLANG.logger.info(report(SGLANG.name, model, linear, FusedMoE, is_taken, build.reasons))
+    layer_types = LinearBase, ParallelLMHead, FusedMoE
+    SGLANG.logger.info(report(SGLANG.name, model, layer_types, is_taken, build.reasons))
     return model
 
 
 def _offering(make: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(make)
     def making(layer: Any, *arguments: Any, **options: Any) -> None:
+        if may_take_layers() and isinstance(layer, FusedMoE):
+            # Otherwise compressed-tensors' MXFP4 gets gpt-oss's method, which drops its codes.
+            options.setdefault("serves_fused_mxfp4", False)
         make(layer, *arguments, **options)
-        if may_take_layers() and not isinstance(layer.quant_method, UnquantizedLinearMethod):
+        if may_take_layers() and not isinstance(layer.quant_method, _UNQUANTIZED):
             try:
-                OctavoLinearMethod.take(layer, layout_of(layer))
+                _take(layer)
             except DeclinedError as reason:
                 declined(str(reason))
 
     return making
+
+
+def _take(layer: Any) -> None:
+    if not isinstance(layer, FusedMoE):
+        OctavoLinearMethod.take(layer, layout_of(layer))
+    elif reason := why_not_experts(layer):
+        raise DeclinedError(reason)
+    else:
+        OctavoMoeMethod.take(layer, layouts_of(layer))

@@ -1,4 +1,4 @@
-"""From the method and scheme that SGLang chose for a layer to the layout that they load."""
+"""From the method and scheme that SGLang chose for a linear layer to the layout that they load."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,16 +22,16 @@ from sglang.srt.layers.quantization.modelopt_quant import (
 )
 from sglang.srt.runtime_context import get_exec
 
-from octavo._engines.scope import why_not_groups
-from octavo._engines.sglang.layouts import Awq, E2m1, EightBit, Layout, PackedIntegers
-from octavo._formats.words import WIDTHS
-from octavo._four_bit.stored import FORMATS
+from octavo._engines.layouts import Awq, E2m1, EightBit, Layout, PackedIntegers
+from octavo._engines.scope import (
+    DeclinedError,
+    check_integers,
+    check_nvfp4_groups,
+    check_rows,
+    checked_groups,
+)
 from octavo._operands import InputFormat
-from octavo._weight import CODE_TYPES, ROW_ALIGNMENT
-
-
-class DeclinedError(Exception):
-    """Says why SGLang must run a layer."""
+from octavo._weight import CODE_TYPES
 
 
 def layout_of(layer: Any) -> Layout:
@@ -42,8 +42,7 @@ def layout_of(layer: Any) -> Layout:
     kind = {"fp8": "fp8", "mxfp4": "fp4", "nvfp4": "fp4"}.get(layout.format)
     if kind and (backend := getattr(get_exec().kernel, f"{kind}_gemm_runner_backend")) != "auto":
         raise DeclinedError(f"--{kind}-gemm-backend is set to {backend}")
-    if layout.format in CODE_TYPES and _cols(layer) % ROW_ALIGNMENT:
-        raise DeclinedError(f"rows of {_cols(layer)} bytes would need a padded copy")
+    check_rows(layout.format, _cols(layer))
     return layout
 
 
@@ -62,8 +61,7 @@ def _eight_bit(format: str, inputs: InputFormat) -> Callable[[Any, Any], Layout]
 
 def _compressed_integers(layer: Any, scheme: Any) -> Layout:
     bits = 32 // scheme.pack_factor
-    if bits == 8 and not scheme.symmetric:
-        raise DeclinedError("only 4-bit weights may have zeros")
+    check_integers(bits, has_zeros=not scheme.symmetric)
     size = _group_size(layer, bits, scheme.group_size, scheme.has_g_idx)
     return PackedIntegers(
         f"int{bits}", "none", "weight_packed", "weight_scale", size,
@@ -76,6 +74,7 @@ def _gptq(layer: Any, scheme: Any) -> Layout:
     config = scheme.quant_config
     if not config.is_sym:
         raise DeclinedError("Octavo takes no GPTQ zeros from SGLang")
+    check_integers(config.weight_bits, has_zeros=False)
     size = _group_size(layer, config.weight_bits, config.group_size, config.desc_act)
     return PackedIntegers(
         f"int{config.weight_bits}", "none", "qweight", "scales", size, is_transposed=True,
@@ -85,8 +84,7 @@ def _gptq(layer: Any, scheme: Any) -> Layout:
 
 def _awq(layer: Any, scheme: Any) -> Layout:
     config = scheme.quant_config
-    if config.weight_bits != 4:
-        raise DeclinedError("only 4-bit weights may have zeros")
+    check_integers(config.weight_bits, has_zeros=True)
     size = _group_size(layer, config.weight_bits, config.group_size, has_g_idx=False)
     return Awq("int4", "none", "qweight", "scales", size, "qzeros")
 
@@ -102,22 +100,17 @@ def _compressed_nvfp4(layer: Any, scheme: Any) -> Layout:
 def _modelopt_nvfp4(layer: Any, scheme: Any) -> Layout:
     if hasattr(layer, "pre_quant_scale"):
         raise DeclinedError("Octavo applies no factors to a layer's inputs")
-    if (size := scheme.quant_config.group_size) != FORMATS["nvfp4"].group_size:
-        raise DeclinedError(f"NVFP4 has no groups of {size}")
+    check_nvfp4_groups(scheme.quant_config.group_size)
     return E2m1("nvfp4", "none", "weight", "weight_scale", factors="weight_scale_2")
 
 
 def _group_size(layer: Any, bits: int, size: int, has_g_idx: bool) -> int | None:
     """Of integer codes. `None` stands for all of K."""
-    if bits not in WIDTHS:
-        raise DeclinedError(f"Octavo has no kernel for {bits}-bit weights")
     if has_g_idx and bits != 4:
         raise DeclinedError("only 4-bit weights may have act-order")
     if has_g_idx and _cols(layer) != layer.input_size:
         raise DeclinedError("a shard of an act-order weight has uneven groups")
-    if size > 0 and (reason := why_not_groups(size, _cols(layer))):
-        raise DeclinedError(reason)
-    return size if size > 0 else None
+    return checked_groups(size, _cols(layer))
 
 
 def _cols(layer: Any) -> int:

@@ -48,4 +48,5 @@ def _from_ipc(updater: Any, request: Any) -> Any:
 
 
 def _has_repacked_weights(model: Any) -> bool:
-    return any(layer.quant_method.layout.spent for layer in filter(is_taken, model.modules()))
+    methods = (layer.quant_method for layer in filter(is_taken, model.modules()))
+    return any(each.layout.spent for method in methods for each in method.held)

@@ -14,7 +14,18 @@ from vllm.model_executor.kernels.linear.base import LinearKernelOracle
 from vllm.model_executor.kernels.linear.nvfp4 import NvFp4LinearLayerConfig
 from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import (
+    WNA16MoEBackend,
+    select_wna16_moe_backend,
+)
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import resolve_quant_method
+from vllm.model_executor.layers.quantization.online.requantization import (
+    skip_checkpoint_backend_selection,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
@@ -23,9 +34,17 @@ from vllm.platforms import current_platform
 import octavo
 from octavo import _native
 from octavo._engines.report import report
-from octavo._engines.scope import building, declined, may_take_layers, why_not_platform
+from octavo._engines.scope import (
+    DeclinedError,
+    building,
+    declined,
+    may_take_layers,
+    why_not_platform,
+)
 from octavo._engines.vllm import VLLM
-from octavo._engines.vllm.kernel import Kernel, held_layers, is_taken
+from octavo._engines.vllm.experts import MoeMethod
+from octavo._engines.vllm.holder import held_layers
+from octavo._engines.vllm.kernel import Kernel, has_kernel
 from octavo._engines.vllm.kernels import BY_SCHEME, OctavoNvFp4
 from octavo._engines.vllm.scope import why_not_engine, why_not_model
 
@@ -34,6 +53,8 @@ def install() -> None:
     VLLM.replace(initialize_model, _build_model)
     VLLM.replace(_resolve_backend_kernels, _candidates)
     VLLM.replace(init_nvfp4_linear_kernel, _nvfp4_kernel)
+    VLLM.replace(resolve_quant_method, _method)
+    VLLM.replace(select_wna16_moe_backend, _integer_experts_backend)
     VLLM.replace(fp8_scaled_mm_is_batch_invariant, _is_batch_invariant)
     VLLM.replace(_get_kv_b_proj_input_dtype, _latent_dtype)
     VLLM.replace(reload_weights_from_iterator, _update)
@@ -57,9 +78,13 @@ def _build_model(vllm_config: Any, **options: Any) -> Any:
     with building(why_not) as build:
         model = initialize_model(vllm_config, **options)
     if build.is_outermost:
-        linear = LinearBase, ParallelLMHead
-        VLLM.logger.info(report(VLLM.name, model, linear, RoutedExperts, is_taken, build.reasons))
+        layer_types = LinearBase, ParallelLMHead, RoutedExperts
+        VLLM.logger.info(report(VLLM.name, model, layer_types, _is_taken, build.reasons))
     return model
+
+
+def _is_taken(layer: Any) -> bool:
+    return isinstance(layer.quant_method, MoeMethod) or has_kernel(layer)
 
 
 def _may_take(scheme: str) -> bool:
@@ -88,6 +113,29 @@ def _nvfp4_kernel(use_a16: bool = False, act_dtype: torch.dtype | None = None) -
     if _may_take("nvfp4_w4a16" if use_a16 else "nvfp4_w4a4"):
         return OctavoNvFp4(NvFp4LinearLayerConfig(act_dtype=act_dtype))
     return init_nvfp4_linear_kernel(use_a16, act_dtype)
+
+
+def _method(quant_config: Any, layer: Any, prefix: str) -> Any:
+    """An MoE layer's method is first made with no kernel, and made again if Octavo declines it."""
+    if isinstance(layer, RoutedExperts) and may_take_layers():
+        with skip_checkpoint_backend_selection():
+            method = resolve_quant_method(quant_config, layer, prefix)
+        if method is not None and not isinstance(method, UnquantizedFusedMoEMethod):
+            try:
+                MoeMethod.take(method)
+                return method
+            except DeclinedError as reason:
+                declined(str(reason))
+    return resolve_quant_method(quant_config, layer, prefix)
+
+
+def _integer_experts_backend(*arguments: Any, **options: Any) -> tuple[Any, type]:
+    """compressed-tensors' method admits a scale for each channel only if its kernel is Marlin."""
+    backend, kernel = select_wna16_moe_backend(*arguments, **options)
+    is_per_channel = getattr(options.get("quant_config"), "strategy", None) == "channel"
+    if backend == WNA16MoEBackend.NONE and is_per_channel and may_take_layers():
+        return WNA16MoEBackend.MARLIN, kernel
+    return backend, kernel
 
 
 def _is_batch_invariant(kernel: Any) -> bool:

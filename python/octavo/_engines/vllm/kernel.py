@@ -1,28 +1,17 @@
-"""What Octavo's linear kernels for vLLM share, and how they keep a weight in a layer.
-
-After an update vLLM processes each layer again, and its captured graphs then need the addresses to
-have stayed. It sees to that for the layer's parameters, so every tensor is one.
-"""
+"""What Octavo's linear kernels for vLLM share."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import envs
 from vllm.model_executor.kernels.linear.base import LinearKernel
-from vllm.model_executor.utils import replace_parameter, retire_parameter
 
 from octavo._engines.scope import declined
-from octavo._four_bit.records import Repacked, repack
-from octavo._four_bit.stored import Stored
+from octavo._engines.vllm.holder import Holder
 from octavo._matmul import linear
 from octavo._operands import InputFormat
-from octavo._scales import column_major
-from octavo._weight import CODE_TYPES, FourBitWeight, Weight
-
-_ALIGNMENT = 16
 
 
 class Kernel(LinearKernel):  # type: ignore[misc]
@@ -30,12 +19,9 @@ class Kernel(LinearKernel):  # type: ignore[misc]
 
     format: str
     input_format: InputFormat = "none"
-    codes_name = "weight"
-    is_transposed = False
-    """Whether vLLM wants the parameter of 8-bit codes to be `[K, N]`."""
 
     def __init__(self, config: Any, layer_param_names: Sequence[str] = ()) -> None:
-        self.config = config
+        self.config, self.holder = config, Holder("weight")
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     @classmethod
@@ -65,55 +51,12 @@ class Kernel(LinearKernel):  # type: ignore[misc]
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(
-            x, self.weight(layer), bias,
+            x, self.holder.weight(layer), bias,
             batch_invariant=self.batch_invariant, input_format=self.input_format,
         )  # fmt: skip
 
-    def weight(self, layer: Any) -> Weight:
-        codes, scales = getattr(layer, self.codes_name), layer.octavo_scales
-        if self.format not in CODE_TYPES:
-            return FourBitWeight.over(Repacked(self.layout, codes, scales, *[None] * 5))
-        codes = codes.mT if self.is_transposed else codes
-        return Weight(self.format, codes, scales, self.block, check=False)
 
-    def hold_eight_bit(self, layer: Any, weight: Weight) -> None:
-        """vLLM's scales and the shape of its codes stay, because attention layers read them."""
-        codes = weight.codes.mT if self.is_transposed else weight.codes
-        if not codes.is_set_to(getattr(layer, self.codes_name)):
-            replace_parameter(layer, self.codes_name, codes)
-        # A kernel reads the scales of neighbouring channels together.
-        scales = column_major(weight.scales, padding=1)
-        replace_parameter(layer, "octavo_scales", scales)
-        self.block = weight.block
-
-    def hold_four_bit(self, layer: Any, stored: Stored, spent: Sequence[str]) -> None:
-        """The records take the place of the codes, and the `spent` parameters are left empty.
-
-        An update is loaded into all of those parameters' memory, which therefore cannot be freed.
-        They lie end to end in the buffer that has the records, so nothing is held twice.
-        """
-        repacked = repack(stored)
-        records, codes = repacked.records, getattr(layer, self.codes_name)
-        sizes = [getattr(layer, name).nbytes for name in (self.codes_name, *spent)]
-        *starts, end = accumulate(size + -size % _ALIGNMENT for size in sizes)
-        size, storage = max(records.nbytes, end), codes.untyped_storage()
-        is_update = hasattr(layer, "octavo_scales") and storage.nbytes() == size
-        buffer = records.new_empty(0).set_(storage) if is_update else records.new_empty(size)
-        codes.data = buffer[: records.nbytes].view_as(records).copy_(records)
-        for name, start in zip(spent, starts, strict=True):
-            parameter = getattr(layer, name)
-            parameter.data = buffer[start:start].view(parameter.dtype)
-            retire_parameter(layer, name)
-        replace_parameter(layer, "octavo_scales", repacked.channel_scales)
-        self.layout = repacked.layout
-
-
-def held_layers(module: torch.nn.Module) -> list[Any]:
-    """Those whose loaded weights Octavo holds."""
-    return [each for each in module.modules() if hasattr(each, "octavo_scales")]
-
-
-def is_taken(layer: Any) -> bool:
+def has_kernel(layer: Any) -> bool:
     """It is known before the weights are loaded."""
     return _leads_to_octavo(layer.quant_method) or _leads_to_octavo(getattr(layer, "scheme", None))
 

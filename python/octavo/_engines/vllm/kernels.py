@@ -9,13 +9,13 @@ from vllm.model_executor.layers.quantization.utils.w8a8_utils import convert_to_
 from vllm.scalar_type import scalar_types
 
 from octavo._arguments import Block
+from octavo._engines.layouts import tame
 from octavo._engines.scope import why_not_groups
+from octavo._engines.vllm.holder import Holder
 from octavo._engines.vllm.kernel import Kernel
 from octavo._engines.vllm.scope import load_formats
 from octavo._formats.scheme import PER_CHANNEL, PER_TENSOR
 from octavo._formats.words import BYTE_ZERO, as_bytes, unpacked
-from octavo._four_bit.checks import LAST_SCALE, checked
-from octavo._four_bit.stored import FORMATS
 from octavo._operands import InputFormat
 from octavo._scales import as_floats
 from octavo._weight import Weight
@@ -27,14 +27,14 @@ class OctavoFp8(Kernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         block = self.config.weight_quant_key.scale.group_shape
-        self.is_transposed = min(block) < 0  # A scale covers a whole axis.
-        if self.is_transposed:
+        self.holder.is_transposed = min(block) < 0  # A scale covers a whole axis.
+        if self.holder.is_transposed:
             codes, scales, block = layer.weight.data.mT, None, None
         else:
             codes, scales = layer.weight.data, getattr(layer, "weight_scale_inv", None)
             block = getattr(layer, "weight_block_size", None) or block  # Some keys say 128 for any.
         scales = layer.weight_scale if scales is None else scales
-        self.hold_eight_bit(layer, _eight_bit(self.format, codes, scales.data, block))
+        self.holder.hold(layer, _eight_bit(self.format, codes, scales.data, block))
 
 
 class OctavoWeightOnlyFp8(OctavoFp8):
@@ -51,7 +51,7 @@ class OctavoMxFp8(Kernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = _eight_bit(self.format, layer.weight.data, layer.weight_scale.data, 32)
-        self.hold_eight_bit(layer, weight)
+        self.holder.hold(layer, weight)
 
 
 class OctavoInt8(Kernel):
@@ -63,7 +63,7 @@ class OctavoInt8(Kernel):
         scales = layer.weight_scale.data
         if not self.config.is_channelwise and scales.numel() > 1:  # One for each fused part.
             scales = convert_to_channelwise(scales, layer.logical_widths)
-        self.hold_eight_bit(layer, _eight_bit(self.format, layer.weight.data, scales, None))
+        self.holder.hold(layer, _eight_bit(self.format, layer.weight.data, scales, None))
 
 
 class OctavoPackedIntegers(Kernel):
@@ -81,7 +81,7 @@ class OctavoPackedIntegers(Kernel):
         super().__init__(config)
         self.format = f"int{config.weight_type.size_bits}"
         self.input_format = "fp8" if config.act_type == torch.float8_e4m3fn else "none"
-        self.codes_name, self.scales_name = w_q_param_name, w_s_param_name
+        self.holder, self.scales_name = Holder(w_q_param_name), w_s_param_name
         self.zeros_name = w_zp_param_name or ""
 
     @classmethod
@@ -99,18 +99,19 @@ class OctavoPackedIntegers(Kernel):
     def process_weights_after_loading(self, layer: Any) -> None:
         (k, n), bits = self.config.partition_weight_shape, self.config.weight_type.size_bits
         size = self.config.group_size if 0 < self.config.group_size < k else None
-        codes = as_bytes(_by_channel(getattr(layer, self.codes_name)), k, bits)[:n]
+        codes = as_bytes(_by_channel(getattr(layer, self.holder.codes)), k, bits)[:n]
         scales = _by_channel(getattr(layer, self.scales_name))[:n]
         if bits == 8:
             signed = (codes ^ BYTE_ZERO).view(torch.int8)
-            self.hold_eight_bit(layer, Weight(self.format, signed, scales, size))
+            self.holder.hold(layer, Weight(self.format, signed, scales, size))
             return
         zeros = None
         if self.config.zero_points:
             zeros = unpacked(_by_channel(getattr(layer, self.zeros_name)).mT, n, bits).mT
         spent = [name for name in (self.scales_name, self.zeros_name) if hasattr(layer, name)]
-        stored = checked(self.format, codes, scales, size, zeros, None, None, (n, k))
-        self.hold_four_bit(layer, stored, spent)
+        self.holder.hold(
+            layer, Weight(self.format, codes, scales, size, zeros, shape=(n, k)), spent
+        )
 
 
 class OctavoMxFp4(Kernel):
@@ -125,13 +126,13 @@ class OctavoMxFp4(Kernel):
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        codes, scales = layer.weight.data, layer.weight_scale.data.view(torch.uint8)
-        if self.may_be_dummy:  # Such scales are any bytes, until an update brings real ones.
-            last = LAST_SCALE[FORMATS[self.format].scale_types[0]]
-            scales, self.may_be_dummy = scales.clamp(max=last), False
+        codes, scales = layer.weight.data, layer.weight_scale.data
+        if self.may_be_dummy:  # Until an update brings real scales.
+            tame(scales)
+            self.may_be_dummy = False
         global_scale = layer.weight_global_scale.data if self.format == "nvfp4" else None
-        stored = checked(self.format, codes, scales, None, None, global_scale, None, None)
-        self.hold_four_bit(layer, stored, ["weight_scale"])
+        weight = Weight(self.format, codes, scales, global_scale=global_scale)
+        self.holder.hold(layer, weight, ["weight_scale"])
 
 
 class OctavoNvFp4(OctavoMxFp4):

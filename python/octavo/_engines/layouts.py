@@ -1,4 +1,4 @@
-"""The ways in which SGLang's loaders leave a linear layer's weight, which are the checkpoint's."""
+"""The ways in which an engine's loaders leave a weight, or a stack of experts' weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,14 +12,11 @@ from octavo._arguments import Block
 from octavo._formats import awq
 from octavo._formats.scheme import PER_CHANNEL
 from octavo._formats.words import BYTE_ZERO, as_bytes, as_words, packed_nibbles, unpacked
+from octavo._four_bit.checks import LAST_SCALE
 from octavo._four_bit.stored import join_nibbles, split_nibbles
 from octavo._operands import InputFormat
 from octavo._scales import as_floats
 from octavo._weight import FourBitWeight, Weight
-
-# With only these bits, a byte is a finite and positive scale in E8M0 and in E4M3.
-_TAME_SCALE_BITS = 0x7E
-_NOT_LOADED = torch.finfo(torch.float32).min  # What SGLang fills FP8's scales with.
 
 
 @dataclass(frozen=True)
@@ -44,9 +41,8 @@ class Layout(ABC):
         return {}
 
     def tame(self, layer: Any) -> None:
-        """Dummy weights are any bytes, and some of those make no weight."""
-        if (scales := getattr(layer, self.scales).data).element_size() == 1:
-            scales.view(torch.uint8).bitwise_and_(_TAME_SCALE_BITS)
+        """Makes dummy parameters into a weight that can be read."""
+        tame(getattr(layer, self.scales).data)
 
 
 @dataclass(frozen=True)
@@ -55,10 +51,8 @@ class EightBit(Layout):
 
     def read(self, layer: Any) -> Weight:
         codes, scales = getattr(layer, self.codes).data, getattr(layer, self.scales).data
-        if scales.dtype == torch.float32 and (scales == _NOT_LOADED).any():
-            raise ValueError(f"{self.scales}: expected scales, but SGLang did not load them all")
-        if scales.dim() == 1:
-            scales = _for_each_channel(scales, layer.logical_widths)
+        if scales.dim() < codes.dim():
+            scales = _for_each_channel(scales, codes, layer)
         return Weight(self.format, codes, as_floats(scales), self.block or PER_CHANNEL)
 
 
@@ -79,10 +73,11 @@ class PackedIntegers(Layout):
 
     def read(self, layer: Any) -> Weight:
         words, scales = (self._turned(getattr(layer, x).data) for x in (self.codes, self.scales))
-        codes = as_bytes(words, 4 * words.shape[1], 8)
+        codes = as_bytes(words, words.element_size() * words.shape[-1], 8)
         if self.format == "int8":
             return Weight("int8", (codes ^ BYTE_ZERO).view(torch.int8), scales, self.group_size)
-        zeros = unpacked(getattr(layer, self.zeros).mT, len(codes), 4).mT if self.zeros else None
+        rows = codes.shape[-2]
+        zeros = unpacked(getattr(layer, self.zeros).data.mT, rows, 4).mT if self.zeros else None
         g_idx = getattr(layer, self.g_idx).data if self.g_idx else None
         return Weight("int4", codes, scales, self.group_size, zeros, g_idx=g_idx)
 
@@ -117,15 +112,15 @@ class Awq(Layout):
     def read(self, layer: Any) -> Weight:
         words, scales, zeros = (getattr(layer, name).data for name in self.spent)
         codes = join_nibbles(awq.by_channel(words))
-        return Weight("int4", codes, scales.T, self.group_size, awq.by_channel(zeros))
+        return Weight("int4", codes, scales.mT, self.group_size, awq.by_channel(zeros))
 
     def unpack(self, weight: Weight) -> dict[str, Tensor]:
         assert isinstance(weight, FourBitWeight)
         stored = weight.stored()
         assert stored.zeros is not None
         return {
-            self.codes: awq.words_of(split_nibbles(stored.codes, stored.shape[1])),
-            self.scales: stored.scales.T,
+            self.codes: awq.words_of(split_nibbles(stored.codes, stored.shape[-1])),
+            self.scales: stored.scales.mT,
             self.zeros: awq.words_of(stored.zeros),
         }
 
@@ -145,7 +140,7 @@ class E2m1(Layout):
         codes, scales = (getattr(layer, name).data for name in self.spent)
         factors = None
         if name := self.factors or self.divisors:
-            stored = _for_each_channel(getattr(layer, name).data, layer.logical_widths)
+            stored = _for_each_channel(getattr(layer, name).data, codes, layer)
             factors = 1 / stored if self.divisors else stored
         return Weight(self.format, codes, scales, global_scale=factors)
 
@@ -155,5 +150,16 @@ class E2m1(Layout):
         return {self.codes: stored.codes, self.scales: stored.scales}
 
 
-def _for_each_channel(scales: Tensor, widths: Sequence[int]) -> Tensor:
-    return scales.repeat_interleave(torch.tensor(widths, device=scales.device))[:, None]
+def tame(scales: Tensor) -> None:
+    """Dummy scales are any bytes, and some of those make no weight. Real ones are left alone."""
+    if scales.element_size() == 1:
+        scales.view(torch.uint8).clamp_(max=LAST_SCALE.get(scales.dtype, LAST_SCALE[torch.uint8]))
+
+
+def _for_each_channel(scales: Tensor, codes: Tensor, layer: Any) -> Tensor:
+    """From one scale for each fused part. An expert's parts are equally wide."""
+    if codes.dim() == 2:
+        widths = torch.tensor(layer.logical_widths, device=scales.device)
+        return scales.repeat_interleave(widths)[:, None]
+    parts = scales.reshape(len(codes), -1, 1)
+    return parts.repeat_interleave(codes.shape[1] // parts.shape[1], 1)
