@@ -174,6 +174,7 @@ struct alignas(kLineBytes) ChannelWords {
 struct RecordStrip {
   const ChannelWords* weights;
   Rows upcoming;            ///< Records that are prefetched as far as `kHalfBytes`.
+  Rows next;                ///< The records to be read next, which are brought on from L2 to L1.
   const TokenSpan* tokens;  ///< Their scales are not applied.
   int token_count;
   int first_col;  ///< Within the span.

@@ -58,21 +58,23 @@ Rows RecordProducts::records_at(const Weights& b, At at) const {
 void RecordProducts::multiply_strip(const Problem& problem, const Tile& tile, int channel) {
   const std::int64_t n = tile.first_channel + channel;
   const int end = round_up(panel_.end(), records::kCols);
-  const int distance = std::min(kRecordsAhead * records::kCols, end - panel_.first());
-  const At next = panel_.strip_after(problem, tile, channel + kernels_.strip_channels);
-  const auto ahead_of = [&](int k) -> At {
-    if (k + distance < end) return {n, k + distance};
-    return {next.row, std::min<std::int64_t>(next.col + k + distance - end, problem.k() - 1)};
+  const At after = panel_.strip_after(problem, tile, channel + kernels_.strip_channels);
+  const auto records_ahead = [&](int k, int count) {
+    const int col = k + std::min(count * records::kCols, end - panel_.first());
+    if (col < end) return records_at(problem.b, {n, col});
+    const auto wrapped = std::min<std::int64_t>(after.col + col - end, problem.k() - 1);
+    return records_at(problem.b, {after.row, wrapped});
   };
   const TokenSpan* tokens = panel_.data();
   for (const Span& span : panel_.spans()) {
     for (int col = 0; col < span.cols(); col += records::kCols) {
       const int k = span.first() + col;
-      const Rows upcoming = records_at(problem.b, ahead_of(k));
+      const Rows upcoming = records_ahead(k, kRecordsAhead);
       kernels_.read({records_at(problem.b, {n, k}), upcoming, layout_}, words_[0]);
       kernels_.multiply(
           {.weights = words_.data(),
            .upcoming = upcoming,
+           .next = records_ahead(k, 1),
            .tokens = tokens,
            .token_count = tile.tokens,
            .first_col = col,

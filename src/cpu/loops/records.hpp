@@ -33,10 +33,15 @@ class RecordLoops {
   [[gnu::flatten]] static void multiply(const RecordStrip& strip) {
     const ChannelWords& words = *strip.weights;
     const Rows upcoming = strip.upcoming;
+    const Rows next = strip.next;
     const int log_group_slices = strip.log_group_slices;
     const auto decode = [&](std::size_t slice, std::size_t quad, int part, std::size_t vector) {
-      if (part == 0 && vector == 0 && quad < std::size_t{kChannels / records::kRows}) {
+      if (part == 0 && vector == 0 && quad < kRecordRows) {
         prefetch_weights(upcoming.row(static_cast<int>(quad)) + slice * kLineBytes);
+      }
+      // Otherwise the reader spends much of its time waiting for L2.
+      if (part == 1 && quad < 2 && vector < kRecordRows) {
+        __builtin_prefetch(next.row(static_cast<int>(vector)) + (2 * slice + quad) * kLineBytes);
       }
       const auto codes =
           load_as<Ints>(&words.codes[(slice / 2 * 4 + quad) * kChannels + vector * kWords]);
@@ -62,6 +67,7 @@ class RecordLoops {
   }
 
  private:
+  static constexpr std::size_t kRecordRows = kChannels / records::kRows;
   static constexpr int kFewTokens = 3;
   /// Twelve sums hide the latency of products. With their totals, they fill AVX-512's registers.
   static constexpr int kCopyTokens = 6;
