@@ -264,8 +264,9 @@ def write(folder, kind, config, packers):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    kinds = dict.fromkeys(sys.argv[3:], sys.argv[2])
-    kinds = kinds or {name: kind for name, (kind, _) in FOREIGN.items()}
+    kinds = {name: kind for name, (kind, _) in FOREIGN.items()}
+    if names := sys.argv[3:]:
+        kinds = dict.fromkeys(names, sys.argv[2])
     with torch.no_grad():
         for name, kind in kinds.items():
             write(Path(sys.argv[1]) / name, kind, *RECIPES[name])
