@@ -16,6 +16,7 @@ add_library(octavo STATIC
   src/cpu/amx_products.cpp
   src/cpu/fused.cpp
   src/cpu/host.cpp
+  src/cpu/indexer.cpp
   src/cpu/matmul.cpp
   src/cpu/moe.cpp
   src/cpu/quantize.cpp
@@ -27,6 +28,9 @@ add_library(octavo STATIC
   src/ops/fused.cpp
   src/ops/grouped.cpp
   src/ops/groups.cpp
+  src/ops/host_indices.cpp
+  src/ops/indexer.cpp
+  src/ops/indexer_checks.cpp
   src/ops/int8.cpp
   src/ops/linear.cpp
   src/ops/matmul.cpp
@@ -48,6 +52,7 @@ add_library(octavo STATIC
   src/plan/sm90/cost_model.cpp
   src/plan/sm90/launch.cpp
   src/reference/fused.cpp
+  src/reference/indexer.cpp
   src/reference/matmul.cpp
   src/reference/moe.cpp
   src/reference/quantize.cpp)
@@ -90,9 +95,12 @@ if(OCTAVO_HAS_CUDA)
   endif()
   octavo_add_kernels(octavo_portable "${portable_architectures}"
     src/cuda/any_layout/matmul.cu
+    src/cuda/indexer/cache.cu
+    src/cuda/indexer/select.cu
     src/cuda/moe/combine.cu
     src/cuda/moe/dispatch.cu
     src/cuda/moe/gate.cu
+    src/cuda/moe/padding.cu
     src/cuda/moe/streamed/launch.cu
     src/cuda/quant/dequantize.cu
     src/cuda/quant/int8.cu
@@ -102,6 +110,7 @@ if(OCTAVO_HAS_CUDA)
     src/cuda/quant/silu_mul.cu
     src/cuda/runtime/clusters.cu)
   octavo_add_kernels(octavo_sm80 "${sm80_architectures}"
+    src/cuda/sm80/indexer.cu
     src/cuda/sm80/instances/e2m1.cu
     src/cuda/sm80/instances/fp8.cu
     src/cuda/sm80/instances/fp8_weight_only.cu
@@ -112,6 +121,7 @@ if(OCTAVO_HAS_CUDA)
   # These are built for several GPUs, each of which unpacks only its own code.
   target_compile_options(octavo_sm80 PRIVATE -Xfatbin=-compress-all)
   octavo_add_kernels(octavo_sm90 "90a-real"
+    src/cuda/sm90/indexer.cu
     src/cuda/sm90/instances/e2m1_bf16.cu
     src/cuda/sm90/instances/e2m1_fp8.cu
     src/cuda/sm90/instances/fp8_bf16.cu
@@ -135,6 +145,7 @@ if(OCTAVO_HAS_CUDA)
     target_compile_options(octavo_sm80 PRIVATE -gencode=arch=compute_80,code=sm_90)
   endif()
   target_sources(octavo PRIVATE
+    src/cuda/indexer/launch.cpp
     src/cuda/launchers.cpp
     src/cuda/runtime/device.cpp
     src/cuda/runtime/launch.cpp

@@ -97,7 +97,8 @@ sanitize-gpu: setup
 	for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --kernel-name kns=octavo \
-	    $(BIN)/python -m pytest -q tests/python/test_kernels.py --few-plans || exit; \
+	    $(BIN)/python -m pytest -q tests/python/test_kernels.py --few-plans \
+	    tests/python/test_indexer*.py tests/python/test_deep_gemm.py || exit; \
 	done
 
 clean:

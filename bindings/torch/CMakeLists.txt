@@ -7,8 +7,8 @@ execute_process(
   OUTPUT_VARIABLE torch_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(octavo_torch MODULE
-  four_bit.cpp grouped.cpp inspect.cpp int8.cpp matmul.cpp moe.cpp quantize.cpp tensor.cpp
-  torch_cuda.cpp weight.cpp)
+  four_bit.cpp grouped.cpp indexer.cpp inspect.cpp int8.cpp matmul.cpp moe.cpp padding.cpp
+  quantize.cpp tensor.cpp torch_cuda.cpp weight.cpp)
 target_include_directories(octavo_torch PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_include_directories(octavo_torch SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(octavo_torch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)

@@ -6,6 +6,7 @@
 #include "octavo/four_bit.hpp"
 #include "octavo/fused.hpp"
 #include "octavo/grouped.hpp"
+#include "octavo/indexer.hpp"
 #include "octavo/int8.hpp"
 #include "octavo/linear.hpp"
 #include "octavo/matmul.hpp"

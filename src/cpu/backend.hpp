@@ -4,7 +4,9 @@
 #include <span>
 
 #include "octavo/context.hpp"
+#include "plan/indexer/steps.hpp"
 #include "plan/moe_steps.hpp"
+#include "plan/padding.hpp"
 #include "plan/problem.hpp"
 #include "plan/steps.hpp"
 #include "plan/target.hpp"
@@ -26,6 +28,7 @@ struct Kernels;
 /// What a call runs on.
 struct Host {
   Host(CpuIsa isa, const Context& context);
+  Host(const Host& host, Executor& other) : kernels(host.kernels), amx(host.amx), executor(other) {}
 
   const Kernels& kernels;
   const amx::Kernels* amx;  ///< Null unless the instruction set has it.
@@ -47,5 +50,10 @@ void run(const Int8Step<Norming>& step, const Host& host);
 void run(const DispatchStep& step, const Host& host);
 void run(const GateStep& step, const Host& host);
 void run(const CombineStep& step, const Host& host);
+void run(const PaddingStep& step, const Host& host);
+void run(const indexer::ScoreStep& step, const Host& host);
+void run(const indexer::SelectStep& step, const Host& host);
+void run(const indexer::StoreStep& step, const Host& host);
+void run(const indexer::GatherStep& step, const Host& host);
 
 }  // namespace octavo::cpu

@@ -42,6 +42,8 @@ struct RowKernels {
   void (*gate)(std::span<float> gates, const float* ups, float limit);
   void (*any_gate)(std::span<float> gates, const float* ups, GateFunction function);
   void (*add_weighted)(std::span<float> sums, const float* values, float weight);
+  /// The same, with negative values as 0.
+  void (*add_rectified)(std::span<float> sums, const float* values, float weight);
   /// Turns `biases` into the results of exact sums. `zeros` is null unless the channels have any.
   void (*finish)(std::span<float> biases, const std::int32_t* sums, const float* scales,
                  const float* zeros, float token_scale, float row_sum);

@@ -131,4 +131,12 @@ void run(const CombineStep& step, const Host& host) {
   for_each_range(host.executor, step.out.rows, step.terms * cols, combine);
 }
 
+void run(const PaddingStep& step, const Host& host) {
+  for (int expert = 0; expert < step.spans.cols; ++expert) step.write_span(expert);
+  const std::vector<float> zeros(step.cleared.cols);
+  for (int row = 0; row < step.cleared.rows; ++row) {
+    if (step.is_padding(row)) host.kernels.rows.store(step.cleared, {row}, zeros);
+  }
+}
+
 }  // namespace octavo::cpu

@@ -32,6 +32,11 @@ void run(const Int8Step<Norming>&, const Context&) { absent(); }
 void run(const DispatchStep&, const Context&) { absent(); }
 void run(const GateStep&, const Context&) { absent(); }
 void run(const CombineStep&, const Context&) { absent(); }
+void run(const PaddingStep&, const Context&) { absent(); }
+void run(const indexer::ScoreStep&, const Context&) { absent(); }
+void run(const indexer::SelectStep&, const Context&) { absent(); }
+void run(const indexer::StoreStep&, const Context&) { absent(); }
+void run(const indexer::GatherStep&, const Context&) { absent(); }
 void run(const records::ChooseChannelScales&, const Context&) { absent(); }
 void run(const records::FillRecords&, const Context&) { absent(); }
 void run(const records::EmptyRecords&, const Context&) { absent(); }

@@ -8,7 +8,9 @@
 #include "octavo/context.hpp"
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
+#include "plan/indexer/steps.hpp"
 #include "plan/moe_steps.hpp"
+#include "plan/padding.hpp"
 #include "plan/plan.hpp"
 #include "plan/problem.hpp"
 #include "plan/steps.hpp"
@@ -45,6 +47,11 @@ void run(const Int8Step<Norming>& step, const Context& context);
 void run(const DispatchStep& step, const Context& context);
 void run(const GateStep& step, const Context& context);
 void run(const CombineStep& step, const Context& context);
+void run(const PaddingStep& step, const Context& context);
+void run(const indexer::ScoreStep& step, const Context& context);
+void run(const indexer::SelectStep& step, const Context& context);
+void run(const indexer::StoreStep& step, const Context& context);
+void run(const indexer::GatherStep& step, const Context& context);
 void run(const records::ChooseChannelScales& pass, const Context& context);
 void run(const records::FillRecords& pass, const Context& context);
 void run(const records::EmptyRecords& pass, const Context& context);

@@ -32,10 +32,11 @@ struct WarpLanes {
   }
 
   /// The sum over this lane and those before it.
-  __device__ static std::uint32_t running_sum(std::uint32_t value) {
+  template <class T>
+  __device__ static T running_sum(T value) {
 #pragma unroll
     for (int distance = 1; distance < kCount; distance *= 2) {
-      const std::uint32_t before = __shfl_up_sync(kAllLanes, value, distance);
+      const T before = __shfl_up_sync(kAllLanes, value, distance);
       if (index() >= distance) value += before;
     }
     return value;

@@ -23,6 +23,12 @@ OCTAVO_HOST_DEVICE constexpr Int round_up(Int value, std::type_identity_t<Int> m
   return ceil_div(value, multiple) * multiple;
 }
 
+/// Brings an index that may be wild into the range from 0 to `most`.
+OCTAVO_HOST_DEVICE constexpr int clamp_index(std::int64_t value, int most) {
+  if (value <= 0) return 0;
+  return static_cast<int>(value < most ? value : most);
+}
+
 /// Divides non-negative ints by a multiply and a shift: a GPU has no divide instruction.
 class Divisor {
  public:

@@ -46,6 +46,20 @@ OCTAVO_HOST_DEVICE std::int64_t load_index(const ConstMatrix& matrix, std::int64
                                       : *element<std::int32_t>(matrix, row, col);
 }
 
+/// How many of a row of rising indices are at most `value`.
+OCTAVO_HOST_DEVICE int count_up_to(const ConstMatrix& indices, std::int64_t value) {
+  int low = 0;
+  for (auto high = static_cast<int>(indices.cols); low < high;) {
+    const int middle = low + (high - low) / 2;
+    if (load_index(indices, 0, middle) <= value) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
 template <class Memory>
 OCTAVO_HOST_DEVICE BasicMatrix<Memory> slice_rows(BasicMatrix<Memory> matrix, std::int64_t first,
                                                   std::int64_t count) {

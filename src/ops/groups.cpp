@@ -2,12 +2,10 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdlib>
-#include <string_view>
 #include <utility>
 
-#include "cuda/backend.hpp"
 #include "numeric/view.hpp"
+#include "ops/host_indices.hpp"
 
 namespace octavo::ops {
 namespace {
@@ -32,23 +30,6 @@ std::vector<plan::Group> read_runs(const ConstMatrix& ids, int experts) {
     }
   }
   return runs;
-}
-
-bool checks_on_device() {
-  const char* value = std::getenv("OCTAVO_CHECK_GROUPS");
-  if (value == nullptr || *value == '\0' || std::string_view(value) == "0") return false;
-  if (std::string_view(value) == "1") return true;
-  refuse({"OCTAVO_CHECK_GROUPS"}, "expected 0 or 1, got '", value, "'");
-}
-
-/// Points `matrix` at a copy of itself in `storage`.
-void bring_to_host(ConstMatrix& matrix, std::vector<std::byte>& storage, const Context& context) {
-  if (is_empty(matrix)) return;
-  const ConstMatrix span = span_of(matrix);
-  storage.resize(span.cols);
-  gpu::copy_to_host(storage, span.data, context);
-  matrix.data = storage.data() + (static_cast<const std::byte*>(matrix.data) -
-                                  static_cast<const std::byte*>(span.data));
 }
 
 }  // namespace
@@ -118,13 +99,9 @@ std::vector<plan::Group> read_groups(const Groups& groups, int experts, int rows
 void check_group_values(const Groups& groups, std::int64_t experts, std::int64_t rows,
                         const Context& context) {
   Groups on_host = groups;
-  std::vector<std::byte> values;
-  std::vector<std::byte> starts;
-  if (context.kind == DeviceKind::cuda) {
-    if (!checks_on_device() || gpu::is_capturing(context)) return;
-    bring_to_host(on_host.values, values, context);
-    if (groups.layout == Layout::ragged) bring_to_host(on_host.starts, starts, context);
-  }
+  HostIndices host(context);
+  if (!host.bring({&on_host.values})) return;
+  if (groups.layout == Layout::ragged) host.bring({&on_host.starts});
   read_groups(on_host, static_cast<int>(experts), static_cast<int>(rows));
 }
 

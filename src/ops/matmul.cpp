@@ -46,10 +46,6 @@ void run(const Problem& problem, const Context& context) {
 
 }  // namespace
 
-void check_max_sms(int max_sms) {
-  if (max_sms < 0) refuse({"max_sms"}, "expected a positive count, or 0 for all, got ", max_sms);
-}
-
 Tokens check_tokens(const ConstQuantized& a, const Weights& b) {
   Tokens tokens{check_quantized("a", a)};
   tokens.codes = with_plausible_stride(tokens.codes);

@@ -14,8 +14,6 @@
 
 namespace octavo::ops {
 
-void check_max_sms(int max_sms);
-
 /// Each returns the activations as a `Problem` with these weights holds them.
 Tokens check_tokens(const ConstQuantized& a, const Weights& b);
 Tokens check_tokens(const ConstInt8Rows& a, const Weights& b);

@@ -1,4 +1,4 @@
-// What the row quantisers and the MoE layer share.
+// What the row quantisers, the MoE layer and the indexer share.
 #pragma once
 
 #include <initializer_list>

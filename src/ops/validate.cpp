@@ -87,6 +87,10 @@ void check_row_blocks(const Name& name, const Block& block) {
   if (block.rows != 1) refuse(name, "expected a height of 1, got ", block.rows);
 }
 
+void check_max_sms(int max_sms) {
+  if (max_sms < 0) refuse({"max_sms"}, "expected a positive count, or 0 for all, got ", max_sms);
+}
+
 void check_typed(const Name& name, const ConstMatrix& matrix, DType dtype) {
   if (matrix.dtype != dtype) {
     refuse(name, "expected ", name_of(dtype), ", got ", name_of(matrix.dtype));

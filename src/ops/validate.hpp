@@ -35,6 +35,7 @@ void check_view(const Name& name, const ConstMatrix& matrix);
 void check_shape(const Name& name, const ConstMatrix& matrix, std::int64_t rows, std::int64_t cols);
 void check_block(const Name& name, const Block& block);
 void check_row_blocks(const Name& name, const Block& block);
+void check_max_sms(int max_sms);
 
 void check_typed(const Name& name, const ConstMatrix& matrix, DType dtype);
 

@@ -39,9 +39,9 @@ class GroupTable {
     if (slot >= slots_) return {};
     if (has_row_ids()) return band(slot * kBandRows);
     const Claim claim = claim_of(slot);
-    const int first = clamp(claim.start, rows_);
+    const int first = clamp_index(claim.start, rows_);
     const int room = groups_.layout == Groups::Layout::masked ? capacity_ : rows_ - first;
-    return {.expert = slot, .first_row = first, .rows = clamp(claim.count, room)};
+    return {.expert = slot, .first_row = first, .rows = clamp_index(claim.count, room)};
   }
 
   /// What the caller's memory says of an expert, right or wrong. Not for row ids.
@@ -66,7 +66,7 @@ class GroupTable {
   template <class Lanes>
   OCTAVO_HOST_DEVICE Group run_at(int first_row) const {
     const std::int64_t id = value(first_row);
-    const int most = clamp(rows_ - first_row, kRunAlignment);
+    const int most = clamp_index(rows_ - first_row, kRunAlignment);
     int rows = most;
     for (int row = kRunAlignment - 1 - Lanes::index(); row >= 0; row -= Lanes::kCount) {
       if (row < most && value(first_row + row) != id) rows = row;
@@ -79,20 +79,15 @@ class GroupTable {
   /// Neighbouring runs are scheduled together, because they usually share their weights.
   static constexpr int kBandRows = 8 * kRunAlignment;
 
-  OCTAVO_HOST_DEVICE static int clamp(std::int64_t value, int most) {
-    if (value <= 0) return 0;
-    return static_cast<int>(value < most ? value : most);
-  }
-
   OCTAVO_HOST_DEVICE std::int64_t value(int i) const { return load_index(groups_.values, 0, i); }
   OCTAVO_HOST_DEVICE bool is_expert(std::int64_t id) const { return id >= 0 && id < experts_; }
 
   /// A band ends with its last run, so that the padding at the end of a buffer costs nothing.
   OCTAVO_HOST_DEVICE Group band(int first_row) const {
-    const int most = clamp(rows_ - first_row, kBandRows);
+    const int most = clamp_index(rows_ - first_row, kBandRows);
     int rows = 0;
     for (int row = 0; row < most; row += kRunAlignment) {
-      if (is_expert(value(first_row + row))) rows = clamp(row + kRunAlignment, most);
+      if (is_expert(value(first_row + row))) rows = clamp_index(row + kRunAlignment, most);
     }
     return {.first_row = first_row, .rows = rows};
   }

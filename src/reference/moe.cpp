@@ -88,4 +88,12 @@ void run(const CombineStep& step) {
   }
 }
 
+void run(const PaddingStep& step) {
+  for (int expert = 0; expert < step.spans.cols; ++expert) step.write_span(expert);
+  for (int row = 0; row < step.cleared.rows; ++row) {
+    if (!step.is_padding(row)) continue;
+    for (int col = 0; col < step.cleared.cols; ++col) store(step.cleared, row, col, 0);
+  }
+}
+
 }  // namespace octavo::reference

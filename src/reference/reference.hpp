@@ -5,7 +5,9 @@
 
 #include "octavo/matrix.hpp"
 #include "octavo/quantize.hpp"
+#include "plan/indexer/steps.hpp"
 #include "plan/moe_steps.hpp"
+#include "plan/padding.hpp"
 #include "plan/problem.hpp"
 #include "plan/steps.hpp"
 
@@ -23,5 +25,10 @@ void run(const Int8Step<Norming>& step);
 void run(const DispatchStep& step);
 void run(const GateStep& step);
 void run(const CombineStep& step);
+void run(const PaddingStep& step);
+void run(const indexer::ScoreStep& step);
+void run(const indexer::SelectStep& step);
+void run(const indexer::StoreStep& step);
+void run(const indexer::GatherStep& step);
 
 }  // namespace octavo::reference

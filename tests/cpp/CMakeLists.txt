@@ -6,7 +6,7 @@ include(GoogleTest)
 
 add_executable(octavo_tests
   api_test.cpp cpu_test.cpp format_test.cpp four_bit_api_test.cpp four_bit_decode_test.cpp
-  grouped_api_test.cpp grouped_plan_test.cpp moe_plan_test.cpp
+  grouped_api_test.cpp grouped_plan_test.cpp indexer_api_test.cpp moe_plan_test.cpp
   numeric_test.cpp sm80_decode_test.cpp sm80_plan_test.cpp sm90_plan_test.cpp validate_test.cpp
   w4a8_api_test.cpp weight_api_test.cpp)
 target_include_directories(octavo_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")

@@ -81,6 +81,13 @@ class RowLoops {
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = fmaf(values[i], weight, sums[i]);
   }
 
+  [[gnu::flatten]] static void add_rectified(std::span<float> sums, const float* values,
+                                             float weight) {
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      sums[i] += (values[i] < 0 ? 0 : values[i]) * weight;
+    }
+  }
+
   [[gnu::flatten]] static void finish(std::span<float> biases, const std::int32_t* sums,
                                       const float* scales, const float* zeros, float token_scale,
                                       float row_sum) {

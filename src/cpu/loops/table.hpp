@@ -69,7 +69,7 @@ consteval Kernels kernels_for() {
   using Code = CodeLoops<Isa>;
   using W4A8 = W4A8Loops<Isa>;
   return {.rows = {Row::load, Row::store, Code::amax, Code::encode, Row::sum_of_squares, Row::gate,
-                   Row::any_gate, Row::add_weighted, Row::finish},
+                   Row::any_gate, Row::add_weighted, Row::add_rectified, Row::finish},
           .dots = for_each_decoder<ByTokens<DotKernels>>(
               []<class Codes>(Codes) { return dots_for<Isa, Codes>(); }),
           .records = for_each_decoder<ByTokens<RecordKernels>, Storage::records>(

@@ -52,7 +52,7 @@ __device__ __forceinline__ void find_starts(const SortedChoices& sorted, int* co
   const int end = min(first + stretch, sorted.experts + 1);
   int own = 0;
   for (int expert = first; expert < end; ++expert) own += counts[expert];
-  int start = static_cast<int>(WarpLanes::running_sum(own)) - own;
+  int start = WarpLanes::running_sum(own) - own;
   for (int expert = first; expert < end; ++expert) {
     const int count = counts[expert];
     counts[expert] = start;
