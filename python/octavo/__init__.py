@@ -1,6 +1,6 @@
 """Precompiled low-precision kernels for LLM inference."""
 
-from octavo import compat, nn, parallel
+from octavo import compat, indexer, nn, parallel
 from octavo._fused import rms_norm_quantize, silu_mul_quantize
 from octavo._grouped import explain_grouped_matmul, grouped_matmul
 from octavo._int4.packing import pack_int4, unpack_int4
@@ -30,6 +30,7 @@ __all__ = [
     "explain_matmul",
     "from_pretrained",
     "grouped_matmul",
+    "indexer",
     "linear",
     "matmul",
     "moe",

@@ -28,10 +28,25 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise ValueError(f"{name}: expected {' or '.join(map(repr, choices))}, got {value!r}")
 
 
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, (int, SymInt)):
+        raise wrong_type(name, "an integer", value)
+    if value < 0:
+        raise ValueError(f"{name}: expected at least 0, got {value}")
+
+
 def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise wrong_type(name, "a tensor", value)
+
+
+def tensor_pair(name: str, pair: object) -> tuple[Tensor, Tensor]:
+    if isinstance(pair, (tuple, list)) and len(pair) == 2:
+        codes, scales = pair
+        if isinstance(codes, Tensor) and isinstance(scales, Tensor):
+            return codes, scales
+    raise wrong_type(name, "a pair of codes and scales", pair)
 
 
 def check_tensor(

@@ -1,6 +1,7 @@
 """Tells PyTorch's tracers what each operator returns."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -125,6 +126,18 @@ def _fake_move(*arguments: Any) -> None:
     _check_devices("records channel_scales _ _ _ codes scales zeros global_scales", *arguments)
 
 
+def _fake_padding(layout: Tensor, alignment: int, d: Tensor, _clears: bool) -> Tensor:
+    _check_devices("d grouped_layout", d, layout)
+    return d.new_empty((2, layout.shape[0] if alignment > 0 else 0), dtype=torch.int32)
+
+
+def _fake_scoring(*arguments: Any) -> None:
+    keys = "cache _ block_table lengths"
+    if arguments[3] is not None:
+        keys = "keys.codes keys.scales starts ends"
+    _check_devices(f"q weights {keys} out", *arguments)
+
+
 FAKES: dict[str, Callable[..., Any]] = {
     "quantize": _fake_quantize,
     "dequantize": _fake_dequantize,
@@ -145,4 +158,9 @@ FAKES: dict[str, Callable[..., Any]] = {
     "quantize_int8": _fake_int8,
     "silu_mul_quantize_int8": _fake_silu_mul_int8,
     "rms_norm_quantize_int8": _fake_rms_norm_int8,
+    "prepare_padding": _fake_padding,
+    "indexer_score": _fake_scoring,
+    "indexer_select": _fake_scoring,
+    "indexer_store": partial(_check_devices, "keys slots cache"),
+    "indexer_gather": partial(_check_devices, "cache block_table offsets out.codes out.scales"),
 }

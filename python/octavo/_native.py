@@ -68,6 +68,11 @@ four_bit_format = _caller(ops.four_bit_format.default)
 records_shape = _caller(ops.records_shape.default)
 repack = _caller(ops.repack.default)
 unpack = _caller(ops.unpack.default)
+prepare_padding = _caller(ops.prepare_padding.default)
+indexer_score = _caller(ops.indexer_score.default)
+indexer_select = _caller(ops.indexer_select.default)
+indexer_store = _caller(ops.indexer_store.default)
+indexer_gather = _caller(ops.indexer_gather.default)
 
 _registrations = torch.library.Library("octavo", "FRAGMENT")
 for _name, _fake in FAKES.items():

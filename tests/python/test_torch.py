@@ -12,8 +12,10 @@ import octavo
 from cases import Case
 from experts import Layer
 from formats import FORMATS, KINDS, Data, over
+from indexed import Paged
 from octavo._fakes import FAKES
 from octavo._grouped import grouped_arguments
+from octavo._indexer_keys import paged
 from octavo._moe.call import Call, moe_arguments
 from octavo._operands import linear_arguments, matmul_arguments
 from octavo._quantize import unpack
@@ -71,7 +73,15 @@ def test_opcheck(device, name, opcheck):
     records, channel_scales, _, _, format, _, cols, _, size = weight.repacked.arguments()
     stored = weight.codes, weight.scales, weight.zeros, None
     moved = (records, channel_scales, format, cols, size, *stored)
+    q, cache, head_weights, lengths, table = Paged([70, 9], 2, 4, 32).arguments(device)
+    scoring = paged(q, cache, head_weights, lengths, table)
+    indices = torch.tensor([0, 3, 5], device=device)
     arguments = {
+        "indexer_score": (*scoring, x.new_zeros(4, 70), False, 0),
+        "indexer_select": (*scoring, lengths.new_zeros(4, 8), 70, 0),
+        "indexer_store": (x[:3, :32], indices, cache, True),
+        "indexer_gather": (cache, table, indices, q.new_empty(5, 32), x.new_zeros(5, 1)),
+        "prepare_padding": (indices, 2, x.clone(), True),
         "quantize_int8": (x, 1e-4, None, None),
         "silu_mul_quantize_int8": (x, 7.0, *int8),
         "rms_norm_quantize_int8": (x, x[0].clone(), x.clone(), 1e-6, *int8),

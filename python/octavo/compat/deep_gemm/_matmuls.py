@@ -1,33 +1,25 @@
-"""DeepGEMM's calls: `from octavo.compat import deep_gemm`.
+"""The FP8 matmuls. Each operand is a pair of codes and scales.
 
-Scales are fp32, with any strides, and are used as given. A weight has one for each 128 x 128 block,
-or for each 128 values of a row. Hints for DeepGEMM's compiler are accepted and not needed.
+A weight has a scale for each 128 x 128 block or for each 128 values of a row, unless a recipe gives
+other blocks: `recipe` as both heights and then the width, or `recipe_a` and `recipe_b` as a pair.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo._arguments import FLOATS, check_tensor, check_tensors
+from octavo._arguments import FLOATS, check_tensor, check_tensors, tensor_pair
 from octavo._grouped import grouped_matmul
 from octavo._matmul import matmul
 from octavo._quantize import QuantizedTensor
-from octavo._scales import column_major
-
-__all__ = [
-    "fp8_gemm_nt",
-    "fp8_m_grouped_gemm_nt_masked",
-    "get_mk_alignment_for_contiguous_layout",
-    "get_mn_major_tma_aligned_tensor",
-    "get_num_sms",
-    "m_grouped_fp8_gemm_nt_contiguous",
-    "m_grouped_fp8_gemm_nt_masked",
-    "set_num_sms",
-]
+from octavo.compat.deep_gemm._absent import for_blackwell
+from octavo.compat.deep_gemm._contiguous import groups_of
+from octavo.compat.deep_gemm._settings import BLOCK, settings
 
 _Operand = tuple[Tensor, Tensor]
-_Recipe = tuple[int, int, int] | None
-_BLOCK = 128
-_num_sms = 0
+_Recipe = Sequence[int] | None
 
 
 def fp8_gemm_nt(
@@ -35,34 +27,67 @@ def fp8_gemm_nt(
     b: _Operand,
     d: Tensor,
     c: Tensor | None = None,
-    *,
     recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """`d = a @ b.T + c`. `c` may be `d`."""
-    operands = _operands(a, b, recipe)
+    operands = _operands(a, b, recipe, recipe_a, recipe_b)
     if c is None:
-        matmul(*operands, out=d, max_sms=_num_sms)
+        matmul(*operands, out=d, **_options())
         return
     check_tensors(c=c, d=d)
     for name, tensor in (("c", c), ("d", d)):
         check_tensor(name, tensor, [*a[0].shape[:-1], b[0].shape[0]], FLOATS)
-    torch.add(matmul(*operands, out_dtype=torch.float32, max_sms=_num_sms), c, out=d)
+    torch.add(matmul(*operands, out_dtype=torch.float32, **_options()), c, out=d)
+
+
+def fp8_gemm_nn(a: _Operand, b: _Operand, *rest: Any, **options: Any) -> None:
+    fp8_gemm_nt(a, _transposed("b", b), *rest, **options)
+
+
+def fp8_gemm_tn(a: _Operand, b: _Operand, *rest: Any, **options: Any) -> None:
+    fp8_gemm_nn(_transposed("a", a), b, *rest, **options)
+
+
+def fp8_gemm_tt(a: _Operand, b: _Operand, *rest: Any, **options: Any) -> None:
+    fp8_gemm_nt(_transposed("a", a), b, *rest, **options)
 
 
 def m_grouped_fp8_gemm_nt_contiguous(
     a: _Operand,
     b: _Operand,
     d: Tensor,
-    m_indices: Tensor,
-    *,
+    m_indices: Tensor | None = None,
     recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+    *,
+    grouped_layout: Tensor | None = None,
 ) -> None:
-    """Row `m` belongs to expert `m_indices[m]`, or to none if that is -1."""
-    grouped_matmul(*_operands(a, b, recipe), row_ids=m_indices, out=d, max_sms=_num_sms)
+    """Row `m` belongs to expert `grouped_layout[m]`, or is padding if that is -1, and gives zeros.
+
+    With `use_psum_layout`, expert `e` ends at row `grouped_layout[e]`, and the next starts at the
+    following multiple of the alignment. `m_indices` is the layout's older name.
+    """
+    layout = grouped_layout if m_indices is None else m_indices
+    if layout is None or (m_indices is not None and grouped_layout is not None):
+        raise TypeError("grouped_layout: expected it once, by that name or as m_indices")
+    tokens, experts = _operands(a, b, recipe, recipe_a, recipe_b)
+    if tokens.codes.dim() != 2 or experts.codes.dim() != 3:
+        shapes = f"{list(tokens.shape)} and {list(experts.shape)}"
+        raise ValueError(f"a, b: expected shapes [M, K] and [E, N, K], got {shapes}")
+    check_tensors(d=d)
+    check_tensor("d", d, [tokens.shape[0], experts.shape[1]], FLOATS)
+    groups = groups_of(layout, experts.shape[0], d, use_psum_layout, ensure_zero_padding)
+    grouped_matmul(tokens, experts, out=d, **groups, **_options())
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -71,55 +96,67 @@ def m_grouped_fp8_gemm_nt_masked(
     d: Tensor,
     masked_m: Tensor,
     expected_m: int,
-    *,
     recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    *,
+    max_block_n: int = 256,
+    enable_overlap: bool = False,
+    signal: Tensor | None = None,
 ) -> None:
     """Expert `e` has the first `masked_m[e]` rows of `a[e]`."""
-    grouped_matmul(*_operands(a, b, recipe), counts=masked_m, out=d, max_sms=_num_sms)
+    if enable_overlap:
+        raise NotImplementedError("enable_overlap: expected False, as Octavo signals no tiles")
+    operands = _operands(a, b, recipe, recipe_a, recipe_b)
+    grouped_matmul(*operands, counts=masked_m, out=d, **_options())
 
 
-fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+def fp8_einsum(
+    expr: str,
+    a: _Operand,
+    b: _Operand,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: _Recipe = (1, BLOCK, BLOCK),
+) -> None:
+    """A matmul for each head, which is all that DeepGEMM offers on Hopper."""
+    if expr != "bhr,hdr->bhd":
+        raise for_blackwell(f"Any expr but 'bhr,hdr->bhd', such as {expr!r},")
+    tokens = [each.transpose(0, 1) for each in tensor_pair("a", a)]
+    weights = tensor_pair("b", b)
+    check_tensors(d=d)
+    heads = {each.shape[:-2] for each in (*tokens, *weights, d.transpose(0, 1))}
+    if d.dim() != 3 or len(heads) > 1:
+        shapes = [list(each.shape) for each in (*a, *b, d)]
+        raise ValueError(f"a, b, d: expected 3 axes and the same heads, got shapes {shapes}")
+    for head in range(d.shape[1]):
+        own_a, own_b = ((codes[head], scales[head]) for codes, scales in (tokens, weights))
+        fp8_gemm_nt(own_a, own_b, d[:, head], None if c is None else c[:, head], recipe)
 
 
-def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
-    """The scales with each column's together, padded to 16 bytes. Octavo does not need that."""
-    check_tensors(sf=sf)
-    if sf.dim() < 2:
-        raise ValueError(f"sf: expected 2 or more axes, got shape {list(sf.shape)}")
-    rows = sf.shape[-2]
-    return sf if sf.stride()[-2:] == (1, rows + -rows % 4) else column_major(sf, padding=4)
+def _options() -> dict[str, Any]:
+    return {"batch_invariant": settings.batch_invariant, "max_sms": settings.num_sms}
 
 
-def get_mk_alignment_for_contiguous_layout() -> int:
-    return _BLOCK
+def _transposed(name: str, operand: _Operand) -> _Operand:
+    codes, scales = tensor_pair(name, operand)
+    return codes.mT, scales.mT
 
 
-def set_num_sms(num_sms: int) -> None:
-    """Caps the SMs of this module's calls, in every thread. 0 lifts the cap."""
-    global _num_sms
-    if num_sms < 0:
-        raise ValueError(f"num_sms: expected a positive count, or 0 for all, got {num_sms}")
-    _num_sms = num_sms
-
-
-def get_num_sms() -> int:
-    """The cap, or else the current GPU's count. 0 with neither."""
-    if _num_sms or not torch.cuda.is_available():
-        return _num_sms
-    return int(torch.cuda.get_device_properties().multi_processor_count)
-
-
-def _operands(a: _Operand, b: _Operand, recipe: _Recipe) -> tuple[QuantizedTensor, QuantizedTensor]:
-    for name, pair in (("a", a), ("b", b)):
-        if not isinstance(pair, (tuple, list)) or [isinstance(each, Tensor) for each in pair] != [
-            True,
-            True,
-        ]:
-            raise TypeError(
-                f"{name}: expected a pair of codes and scales, got {type(pair).__name__}"
-            )
+def _operands(
+    a: _Operand, b: _Operand, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe
+) -> tuple[QuantizedTensor, QuantizedTensor]:
+    for name, operand in (("a", a), ("b", b)):
+        codes, scales = tensor_pair(name, operand)
+        if codes.dtype in (torch.int8, torch.float4_e2m1fn_x2):
+            raise for_blackwell(f"FP4 in {name}")
+        if scales.dtype == torch.int32:
+            raise for_blackwell(f"Packed UE8M0 in {name}'s scales")
+    if recipe is not None and len(recipe) != 3:
+        raise ValueError(f"recipe: expected 3 sizes, got {recipe!r}")
     by_row = b[0].shape[:-1] == b[1].shape[:-1]
-    a_rows, b_rows, cols = recipe or (1, 1 if by_row else _BLOCK, _BLOCK)
-    return QuantizedTensor(*a, (a_rows, cols)), QuantizedTensor(*b, (b_rows, cols))
+    a_rows, b_rows, cols = recipe or (1, 1 if by_row else BLOCK, BLOCK)
+    a_block, b_block = recipe_a or (a_rows, cols), recipe_b or (b_rows, cols)
+    return QuantizedTensor(*a, a_block), QuantizedTensor(*b, b_block)
