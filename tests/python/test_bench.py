@@ -14,12 +14,14 @@ import pytest
 import torch
 
 import octavo
+from octavo import _native
 from octavo._bench import contenders, humming
 from octavo._bench.cases import (
     CpuCase,
     DenseCase,
     FourBitCase,
     GroupedCase,
+    IndexerCase,
     LinearCase,
     MoeCase,
     StackCase,
@@ -120,6 +122,23 @@ def test_bench_checks_each_kind_of_case_before_it_times_it(device, case, functio
     monkeypatch.setattr(octavo, function, lambda *args, **named: right(*args, **named) * 1.1)
     with pytest.raises(RuntimeError, match="a row is off by"):
         measure(case, [], torch.device(device), use_recorded=False)
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+@pytest.mark.parametrize("selected", [0, 20])
+def test_bench_checks_the_indexer_before_it_times_it(device, is_paged, selected, monkeypatch):
+    case = IndexerCase("", 2 if is_paged else 1, 3, 128, is_paged, selected, heads=4, width=32)
+    assert measure(case, [], torch.device(device), use_recorded=False).octavo_us > 0
+    name = "indexer_select" if selected else "indexer_score"
+    right = getattr(_native, name)
+    monkeypatch.setattr(_native, name, lambda q, weights, *rest: right(q, -weights, *rest))
+    with pytest.raises(RuntimeError, match=r"a row is off by|does not have its best keys"):
+        measure(case, [], torch.device(device), use_recorded=False)
+
+
+def test_bench_limits_of_the_indexer():
+    cases = IndexerCase("", 1, 2048, 4096, False), IndexerCase("", 64, 1, 32768, True)
+    assert [case.limit_us for case in cases] == pytest.approx([68.73, 91.29], abs=0.01)
 
 
 @pytest.mark.parametrize("whole", [False, True])

@@ -199,6 +199,30 @@ class MoeCase(GpuCase):
 
 
 @dataclass(frozen=True)
+class IndexerCase(GpuCase):
+    """Each request's last `tokens` rate its `keys`. The limit is that of the scores alone."""
+
+    requests: int
+    tokens: int
+    keys: int
+    is_paged: bool
+    selected: int = 0
+    """How many keys each token keeps, or 0 to return the scores."""
+    heads: int = 64
+    width: int = 128
+
+    @property
+    def label(self) -> str:
+        return f"{self.requests} of {self.tokens}x{self.keys}"
+
+    @property
+    def work(self) -> tuple[float, float]:
+        pairs = self.requests * self.tokens * (self.keys - (self.tokens - 1) / 2)
+        operands = self.requests * (self.keys + self.tokens * self.heads) * (self.width + 4)
+        return operands + 4 * pairs, 2 * pairs * self.heads * self.width
+
+
+@dataclass(frozen=True)
 class StackCase(GpuCase):
     """A decode step of some layers, Llama-3-8B's by default. Its limit counts only the weights."""
 

@@ -6,13 +6,25 @@ from functools import partial
 import torch
 
 import octavo
-from octavo._bench import contenders, cpu, dense, grouped, humming, layer, linear, stack, w4a8
+from octavo._bench import (
+    contenders,
+    cpu,
+    dense,
+    grouped,
+    humming,
+    indexer,
+    layer,
+    linear,
+    stack,
+    w4a8,
+)
 from octavo._bench.cases import (
     Case,
     CpuCase,
     DenseCase,
     FourBitCase,
     GroupedCase,
+    IndexerCase,
     LinearCase,
     MoeCase,
     StackCase,
@@ -55,6 +67,8 @@ def measure(case: Case, peers: Sequence[str], device: torch.device, use_recorded
             entries = linear.entries(case, result, peers, device)
         case W4A8Case():
             entries = w4a8.entries(case, result, peers, device)
+        case IndexerCase():
+            entries = indexer.entries(case, result, peers, device)
         case StackCase():
             entries = stack.entries(case, result, device)
         case MoeCase():

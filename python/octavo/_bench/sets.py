@@ -14,6 +14,7 @@ from octavo._bench.cases import (
     FourBitCase,
     GpuCase,
     GroupedCase,
+    IndexerCase,
     LinearCase,
     MoeCase,
     ProductCase,
@@ -39,7 +40,7 @@ DRAWN_SHAPES = 20
 
 @cache
 def load_cases() -> tuple[Case, ...]:
-    kinds = (_dense, _linear, _four_bit, _grouped, _moe, _w4a8, _stacks, _cpu)
+    kinds = (_dense, _linear, _four_bit, _grouped, _moe, _w4a8, _indexer, _stacks, _cpu)
     return tuple(case for kind in kinds for case in kind())
 
 
@@ -156,6 +157,13 @@ def _w4a8() -> Iterator[Case]:
     for row in _read("w4a8_cases.csv"):
         name, (m, n, k) = row.pop("set"), _sizes(row, "m", "n", "k")
         yield W4A8Case(name, m, n, k, recorded_us=_times(row))
+
+
+def _indexer() -> Iterator[Case]:
+    for row in _read("indexer_cases.csv"):
+        name, (requests, tokens, keys) = row.pop("set"), _sizes(row, "requests", "tokens", "keys")
+        is_paged, selected = name.endswith("decode"), 2048 if name.startswith("select") else 0
+        yield IndexerCase(name, requests, tokens, keys, is_paged, selected, recorded_us=_times(row))
 
 
 def _stacks() -> Iterator[Case]:
