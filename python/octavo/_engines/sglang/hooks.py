@@ -25,6 +25,7 @@ from sglang.srt.model_loader.loader import _initialize_model
 from sglang.srt.model_loader.utils import get_model_architecture
 from sglang.srt.platforms import current_platform
 
+from octavo._engines.indexer import offer_indexer
 from octavo._engines.report import report
 from octavo._engines.scope import (
     DeclinedError,
@@ -33,7 +34,7 @@ from octavo._engines.scope import (
     may_take_layers,
     why_not_platform,
 )
-from octavo._engines.sglang import SGLANG, updates
+from octavo._engines.sglang import SGLANG, indexer, updates
 from octavo._engines.sglang.method import OctavoLinearMethod, OctavoMoeMethod, is_taken
 from octavo._engines.sglang.schemes import layout_of
 from octavo._engines.sglang.scope import why_not_engine, why_not_experts, why_not_model
@@ -63,6 +64,7 @@ def _build_model(model_config: Any, load_config: Any, *rest: Any, **options: Any
         or why_not_model(get_model_architecture(model_config)[0])
         or why_not_platform(current_platform, model_config.dtype)
     )
+    offer_indexer(SGLANG, model_config.hf_text_config, current_platform, indexer.take)
     with building(why_not) as build:
         model = _initialize_model(model_config, load_config, *rest, **options)
     for layer in filter(is_taken, model.modules()):

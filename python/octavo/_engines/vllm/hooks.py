@@ -33,6 +33,7 @@ from vllm.platforms import current_platform
 
 import octavo
 from octavo import _native
+from octavo._engines.indexer import offer_indexer
 from octavo._engines.report import report
 from octavo._engines.scope import (
     DeclinedError,
@@ -41,7 +42,7 @@ from octavo._engines.scope import (
     may_take_layers,
     why_not_platform,
 )
-from octavo._engines.vllm import VLLM
+from octavo._engines.vllm import VLLM, indexer
 from octavo._engines.vllm.experts import MoeMethod
 from octavo._engines.vllm.holder import held_layers
 from octavo._engines.vllm.kernel import Kernel, has_kernel
@@ -76,6 +77,8 @@ def _build_model(vllm_config: Any, **options: Any) -> Any:
         or why_not_platform(current_platform, model_config.dtype)
     )
     with building(why_not) as build:
+        if build.is_outermost:
+            offer_indexer(VLLM, model_config.hf_text_config, current_platform, indexer.take)
         model = initialize_model(vllm_config, **options)
     if build.is_outermost:
         layer_types = LinearBase, ParallelLMHead, RoutedExperts
