@@ -37,6 +37,7 @@ add_library(octavo STATIC
   src/ops/moe.cpp
   src/ops/moe_checks.cpp
   src/ops/moe_in_steps.cpp
+  src/ops/padding.cpp
   src/ops/quantize.cpp
   src/ops/steps.cpp
   src/ops/target.cpp

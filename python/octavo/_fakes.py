@@ -126,9 +126,9 @@ def _fake_move(*arguments: Any) -> None:
     _check_devices("records channel_scales _ _ _ codes scales zeros global_scales", *arguments)
 
 
-def _fake_padding(layout: Tensor, alignment: int, d: Tensor, _clears: bool) -> Tensor:
+def _fake_padding(layout: Tensor, experts: int, alignment: int, d: Tensor, _clears: bool) -> Tensor:
     _check_devices("d grouped_layout", d, layout)
-    return d.new_empty((2, layout.shape[0] if alignment > 0 else 0), dtype=torch.int32)
+    return d.new_empty((2, experts if alignment > 0 else 0), dtype=torch.int32)
 
 
 def _fake_scoring(*arguments: Any) -> None:

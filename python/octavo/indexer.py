@@ -151,12 +151,16 @@ def _score(
 ) -> Tensor:
     if max_length is not None:
         check_count("max_length", max_length)
+    columns = capacity if max_length is None else max_length
     if out is None:
-        shape = operands.rows, capacity if max_length is None else max_length
-        out = operands.q.new_full(shape, -math.inf, dtype=torch.float32)
+        out = operands.q.new_full((operands.rows, columns), -math.inf, dtype=torch.float32)
     claim("out", out)
-    filled = out if max_length is None or out.dim() != 2 else out[:, :max_length]
-    _native.indexer_score(*operands, filled, False, max_sms or 0)
+    if out.dim() != 2 or out.shape[1] < min(columns, capacity):
+        raise ValueError(
+            f"out: expected a matrix of at least {min(columns, capacity)} columns, "
+            f"or a max_length that it has room for, got shape {list(out.shape)}"
+        )
+    _native.indexer_score(*operands, out[:, :columns], False, max_sms or 0)
     return out
 
 

@@ -129,6 +129,32 @@ def test_the_experts_ends(device, alignment, clears):
     assert d[-alignment:].isnan().all()
 
 
+@pytest.mark.parametrize(
+    ("layout", "k", "message"),
+    [
+        ([140, 5], 128, "expected expert 1 to end from row 256 to 384, got 5"),
+        ([5, 100], 128, "expected expert 1 to end from row 128 to 384, got 100"),
+        ([-3, 140], 128, "expected expert 0 to end from row 0 to 384, got -3"),
+        ([5, 999], 128, "expected expert 1 to end from row 128 to 384, got 999"),
+        ([9] + [-1] * 383, 128, "expected -1 or one of 2 experts, got 9 in row 0"),
+        ([0] * 383, 128, r"grouped_layout: expected shape \[384\]"),
+        ([5, 5], 256, "b: expected"),
+        ([0] + [-1] * 383, 256, "b: expected"),
+    ],
+)
+def test_a_refused_contiguous_call_writes_nothing(device, layout, k, message, monkeypatch):
+    monkeypatch.setenv("OCTAVO_CHECK_GROUPS", "1")
+    a, b = integers(384, 128, (1, 128), device), stack(2, 8, k, (128, 128), device)
+    d, indices = blank(384, 8, device=device), torch.tensor(layout, device=device)
+    for call, both in [
+        (deep_gemm.m_grouped_fp8_gemm_nt_contiguous, (pair(a), pair(b))),
+        (deep_gemm.m_grouped_bf16_gemm_nt_contiguous, (a.codes.bfloat16(), b.codes.bfloat16())),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call(*both, d, indices, use_psum_layout=len(layout) == 2)
+        assert d.isnan().all()
+
+
 def test_a_contiguous_call_compiles_whole(device):
     ids, ends, _ = contiguous([130, 0, 5], 128, device)
     a, b = integers(len(ids), 128, (1, 128), device), stack(3, 8, 128, (128, 128), device)
@@ -147,7 +173,7 @@ def test_a_contiguous_call_compiles_whole(device):
 def test_a_matmul_for_each_head(device):
     a, b = stack(5, 3, 256, (1, 128), device), stack(3, 72, 256, (128, 128), device)
     d = blank(5, 3, 72, device=device)
-    deep_gemm.fp8_einsum("bhr,hdr->bhd", pair(a), pair(b), d, recipe=(1, 128, 128))
+    deep_gemm.fp8_einsum("bhr,hdr->bhd", pair(a), pair(b), d, use_128x4_sfd_layout=False)
     assert torch.equal(d, torch.einsum("bhr,hdr->bhd", values(a), values(b)).to(d.dtype))
     with pytest.raises(ValueError, match="expected 3 axes and the same heads"):
         deep_gemm.fp8_einsum("bhr,hdr->bhd", pair(a), pair(b), d[:, :2])
@@ -163,7 +189,7 @@ def test_bf16_dense(device, dtype):
     d, want = torch.ones(5, 24, dtype=dtype, device=device), a.float() @ b.float().T
     deep_gemm.bf16_gemm_nt(a, b, d, c=d)
     assert torch.equal(d.float(), want + 1)
-    deep_gemm.bf16_gemm_nn(a, b.T, d)
+    deep_gemm.bf16_gemm_nn(a, torch.nn.Parameter(b.T), d)
     assert torch.equal(d.float(), want)
     deep_gemm.use_deterministic_algorithms(True)
     with pytest.raises(NotImplementedError, match="cannot make it batch invariant"):
@@ -286,7 +312,9 @@ def test_prefill_logits_in_each_form(device):
         ]
     )
     assert torch.equal(deep_gemm.fp8_mqa_logits(q, *rest).cpu(), by_key.float())
+    legacy = False, 0, torch.bfloat16, deep_gemm.get_mqa_logits_metadata_legacy(*rest[2:], 300, 32)
     for got, want in [
+        (deep_gemm.fp8_fp4_mqa_logits_legacy(q, *rest, *legacy), by_key),
         (deep_gemm.fp8_mqa_logits(q, *rest, clean_logits=False), by_key),
         (deep_gemm.fp8_mqa_logits(q, *rest, False, 235), compressed),
         (deep_gemm.fp8_fp4_mqa_logits((q, None), *rest, False, 235, torch.bfloat16), compressed),

@@ -75,7 +75,7 @@ def test_random_scores_are_close_and_do_not_depend_on_the_batch(backend_device, 
 def test_it_writes_nothing_beyond_a_range(backend_device, dtype, step):
     rows = Ragged(RANGES, 531, 4, 32)
     out = GuardedOutput(len(RANGES), 150, dtype, backend_device, offset=3, gap=5, step=step)
-    got = rows.scores(backend_device, out=out.view)
+    got = rows.scores(backend_device, max_length=150, out=out.view)
     out.assert_surroundings_untouched()
     want = rows.expected_scores(150, math.nan).to(dtype)
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)

@@ -132,6 +132,8 @@ def test_bad_options(device):
         ValueError, match="out: expected memory of its own, but it overlaps weights"
     ):
         indexer.scores(q, keys, weights, starts, ends, out=weights)
+    with pytest.raises(ValueError, match="out: expected a matrix of at least 9 columns"):
+        rows.scores(device, out=torch.zeros(2, 8, device=device))
     with pytest.raises(TypeError, match="keys: expected a pair of codes and scales, got Tensor"):
         indexer.scores(q, keys[0], weights, starts, ends)
 

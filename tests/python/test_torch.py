@@ -81,7 +81,7 @@ def test_opcheck(device, name, opcheck):
         "indexer_select": (*scoring, lengths.new_zeros(4, 8), 70, 0),
         "indexer_store": (x[:3, :32], indices, cache, True),
         "indexer_gather": (cache, table, indices, q.new_empty(5, 32), x.new_zeros(5, 1)),
-        "prepare_padding": (indices, 2, x.clone(), True),
+        "prepare_padding": (indices, 3, 2, x.clone(), True),
         "quantize_int8": (x, 1e-4, None, None),
         "silu_mul_quantize_int8": (x, 7.0, *int8),
         "rms_norm_quantize_int8": (x, x[0].clone(), x.clone(), 1e-6, *int8),

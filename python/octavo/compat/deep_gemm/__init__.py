@@ -15,6 +15,7 @@ from octavo.compat.deep_gemm._logits import (
     fp8_fp4_paged_mqa_logits,
     fp8_mqa_logits,
     fp8_paged_mqa_logits,
+    get_mqa_logits_metadata,
     get_paged_mqa_logits_metadata,
 )
 from octavo.compat.deep_gemm._matmuls import (
@@ -63,6 +64,8 @@ fp8_fp4_gemm_tt = fp8_gemm_tt
 fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+fp8_fp4_mqa_logits_legacy = fp8_mqa_logits
+get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
 get_deterministic_algorithms = get_batch_invariant
 use_deterministic_algorithms = set_batch_invariant
 
@@ -78,6 +81,7 @@ __all__ = [
     "fp8_fp4_gemm_tn",
     "fp8_fp4_gemm_tt",
     "fp8_fp4_mqa_logits",
+    "fp8_fp4_mqa_logits_legacy",
     "fp8_fp4_paged_mqa_logits",
     "fp8_gemm_nn",
     "fp8_gemm_nt",
@@ -91,6 +95,8 @@ __all__ = [
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_tensor",
+    "get_mqa_logits_metadata",
+    "get_mqa_logits_metadata_legacy",
     "get_num_sms",
     "get_paged_mqa_logits_metadata",
     "get_pdl",

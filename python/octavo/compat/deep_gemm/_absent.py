@@ -9,7 +9,7 @@ _REFUSED = {
     r"k_grouped_\w+_gemm_\w+|m_grouped_\w+_gemm_nn_contiguous": "is only for training",
     r"bf16_gemm_t[nt]|per_channel_cast_to_fp8|batched_sy(rk|mm)": "is only for training",
     r"get_\w+_packed_ue8m0_tensor|(un)?pack_ue8m0_\w+_int|transform_ue4m3_\w+": _BLACKWELL,
-    r"(m_grouped_)?fp4_gemm_\w+|per_token_cast_to_(nv)?fp4|cast_back_from_fp4": _BLACKWELL,
+    r"(m_grouped_)?fp4_gemm_\w+|per_token_cast_to_(nv)?fp4|\w+_(from|packed)_fp4": _BLACKWELL,
 }
 # Engines look for these to choose their path, so they must not seem to exist.
 _HIDDEN = {

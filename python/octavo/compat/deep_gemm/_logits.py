@@ -101,6 +101,14 @@ def get_paged_mqa_logits_metadata(
     return context_lens.new_empty((num_sms + 1, 2), dtype=torch.int32)
 
 
+def get_mqa_logits_metadata(
+    cu_seq_len_k_start: Tensor, cu_seq_len_k_end: Tensor, num_kv_tokens: int, num_heads: int
+) -> Tensor:
+    """Nothing reads this either."""
+    check_tensors(cu_seq_len_k_start=cu_seq_len_k_start)
+    return cu_seq_len_k_start.new_empty(0, dtype=torch.int32)
+
+
 def _as_older(rest: tuple[Any, ...]) -> tuple[Any, ...]:
     return (None, *rest) if rest and not isinstance(rest[0], bool) else rest
 

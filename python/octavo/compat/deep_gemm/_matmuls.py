@@ -15,7 +15,7 @@ from octavo._grouped import grouped_matmul
 from octavo._matmul import matmul
 from octavo._quantize import QuantizedTensor
 from octavo.compat.deep_gemm._absent import for_blackwell
-from octavo.compat.deep_gemm._contiguous import groups_of
+from octavo.compat.deep_gemm._contiguous import Layout
 from octavo.compat.deep_gemm._settings import BLOCK, settings
 
 _Operand = tuple[Tensor, Tensor]
@@ -77,8 +77,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
     With `use_psum_layout`, expert `e` ends at row `grouped_layout[e]`, and the next starts at the
     following multiple of the alignment. `m_indices` is the layout's older name.
     """
-    layout = grouped_layout if m_indices is None else m_indices
-    if layout is None or (m_indices is not None and grouped_layout is not None):
+    indices = grouped_layout if m_indices is None else m_indices
+    if indices is None or (m_indices is not None and grouped_layout is not None):
         raise TypeError("grouped_layout: expected it once, by that name or as m_indices")
     tokens, experts = _operands(a, b, recipe, recipe_a, recipe_b)
     if tokens.codes.dim() != 2 or experts.codes.dim() != 3:
@@ -86,8 +86,10 @@ def m_grouped_fp8_gemm_nt_contiguous(
         raise ValueError(f"a, b: expected shapes [M, K] and [E, N, K], got {shapes}")
     check_tensors(d=d)
     check_tensor("d", d, [tokens.shape[0], experts.shape[1]], FLOATS)
-    groups = groups_of(layout, experts.shape[0], d, use_psum_layout, ensure_zero_padding)
-    grouped_matmul(tokens, experts, out=d, **groups, **_options())
+    layout = Layout(indices, use_psum_layout, experts.shape[0], d)
+    grouped_matmul(tokens, experts, out=d, **layout.groups(), **_options())
+    if ensure_zero_padding or not use_psum_layout:
+        layout.prepare(clears=True)  # Only now, so that a refused call writes nothing.
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -120,10 +122,14 @@ def fp8_einsum(
     d: Tensor,
     c: Tensor | None = None,
     recipe: _Recipe = (1, BLOCK, BLOCK),
+    *,
+    use_128x4_sfd_layout: bool = False,
 ) -> None:
     """A matmul for each head, which is all that DeepGEMM offers on Hopper."""
     if expr != "bhr,hdr->bhd":
         raise for_blackwell(f"Any expr but 'bhr,hdr->bhd', such as {expr!r},")
+    if use_128x4_sfd_layout or isinstance(d, (tuple, list)):
+        raise for_blackwell("A result in FP8")
     tokens = [each.transpose(0, 1) for each in tensor_pair("a", a)]
     weights = tensor_pair("b", b)
     check_tensors(d=d)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from octavo._arguments import check_count
+
 BLOCK = 128
 
 
@@ -20,8 +22,7 @@ settings = _Settings()
 
 def set_num_sms(num_sms: int) -> None:
     """Caps the SMs. 0 lifts the cap."""
-    if num_sms < 0:
-        raise ValueError(f"num_sms: expected a positive count, or 0 for all, got {num_sms}")
+    check_count("num_sms", num_sms)
     settings.num_sms = num_sms
 
 

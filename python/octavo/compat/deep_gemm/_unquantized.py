@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from octavo._arguments import FLOATS, INDICES, check_tensor, check_tensors
+from octavo._arguments import FLOATS, check_tensor, check_tensors
+from octavo.compat.deep_gemm._contiguous import Layout
 from octavo.compat.deep_gemm._settings import settings
 
 
+@torch.no_grad()
 def bf16_gemm_nt(
     a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk"
 ) -> None:
@@ -27,6 +29,7 @@ def bf16_gemm_nn(
     bf16_gemm_nt(a, b.mT, d, c)
 
 
+@torch.no_grad()
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Tensor,
     b: Tensor,
@@ -40,14 +43,12 @@ def m_grouped_bf16_gemm_nt_contiguous(
     """The layouts are those of the FP8 call. Every row of no expert gives zeros."""
     _check(a, b, d, axes=(2, 3))
     rows, experts = a.shape[0], b.shape[0]
-    check_tensors(grouped_layout=grouped_layout)
-    check_tensor("grouped_layout", grouped_layout, [experts if use_psum_layout else rows], INDICES)
+    first_rows, _ = Layout(grouped_layout, use_psum_layout, experts, d).prepare()
     layout = grouped_layout.long()
     if use_psum_layout:
         row = torch.arange(rows, device=a.device)
-        starts = torch.nn.functional.pad(layout + -layout % settings.alignment, (1, 0))
         ids = torch.searchsorted(layout, row, right=True)
-        ids = ids.where(row >= starts[ids], experts)
+        ids = ids.where(row >= torch.nn.functional.pad(first_rows, (0, 1))[ids], experts)
     else:
         ids = layout.where(layout >= 0, experts)
     ids, order = ids.sort()
@@ -56,6 +57,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     d[order] = products.masked_fill_(ids[:, None] >= experts, 0).to(d.dtype)
 
 
+@torch.no_grad()
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
 ) -> None:
@@ -64,6 +66,7 @@ def m_grouped_bf16_gemm_nt_masked(
     torch.bmm(a, b.mT, out=d)
 
 
+@torch.no_grad()
 def tf32_hc_prenorm_gemm(
     a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None = None
 ) -> None:
@@ -81,7 +84,10 @@ def tf32_hc_prenorm_gemm(
 
 def _check(a: Tensor, b: Tensor, d: Tensor, axes: tuple[int, int]) -> None:
     if settings.batch_invariant:
-        raise NotImplementedError("PyTorch runs this call, and cannot make it batch invariant")
+        raise NotImplementedError(
+            "PyTorch runs this call, and cannot make it batch invariant. "
+            "In SGLang, set SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM=0"
+        )
     check_tensors(a=a, b=b, d=d)
     if (a.dim(), b.dim()) != axes or a.shape[-1] != b.shape[-1]:
         raise ValueError(
