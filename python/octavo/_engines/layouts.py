@@ -150,6 +150,24 @@ class E2m1(Layout):
         return {self.codes: stored.codes, self.scales: stored.scales}
 
 
+def awq_layout(group_size: int | None, stack: str = "") -> Layout:
+    """Both engines keep these families' names, which for experts start with their `stack`."""
+    return Awq("int4", "none", f"{stack}qweight", f"{stack}scales", group_size, f"{stack}qzeros")
+
+
+def compressed_nvfp4_layout(stack: str = "") -> Layout:
+    return E2m1(
+        "nvfp4", "none", f"{stack}weight_packed", f"{stack}weight_scale",
+        divisors=f"{stack}weight_global_scale",
+    )  # fmt: skip
+
+
+def modelopt_nvfp4_layout(stack: str = "") -> Layout:
+    return E2m1(
+        "nvfp4", "none", f"{stack}weight", f"{stack}weight_scale", factors=f"{stack}weight_scale_2"
+    )
+
+
 def tame(scales: Tensor) -> None:
     """Dummy scales are any bytes, and some of those make no weight. Real ones are left alone."""
     if scales.element_size() == 1:

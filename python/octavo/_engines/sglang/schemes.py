@@ -22,7 +22,15 @@ from sglang.srt.layers.quantization.modelopt_quant import (
 )
 from sglang.srt.runtime_context import get_exec
 
-from octavo._engines.layouts import Awq, E2m1, EightBit, Layout, PackedIntegers
+from octavo._engines.layouts import (
+    E2m1,
+    EightBit,
+    Layout,
+    PackedIntegers,
+    awq_layout,
+    compressed_nvfp4_layout,
+    modelopt_nvfp4_layout,
+)
 from octavo._engines.scope import (
     DeclinedError,
     check_integers,
@@ -86,7 +94,7 @@ def _awq(layer: Any, scheme: Any) -> Layout:
     config = scheme.quant_config
     check_integers(config.weight_bits, has_zeros=True)
     size = _group_size(layer, config.weight_bits, config.group_size, has_g_idx=False)
-    return Awq("int4", "none", "qweight", "scales", size, "qzeros")
+    return awq_layout(size)
 
 
 def _mxfp4(layer: Any, scheme: Any) -> Layout:
@@ -94,14 +102,14 @@ def _mxfp4(layer: Any, scheme: Any) -> Layout:
 
 
 def _compressed_nvfp4(layer: Any, scheme: Any) -> Layout:
-    return E2m1("nvfp4", "none", "weight_packed", "weight_scale", divisors="weight_global_scale")
+    return compressed_nvfp4_layout()
 
 
 def _modelopt_nvfp4(layer: Any, scheme: Any) -> Layout:
     if hasattr(layer, "pre_quant_scale"):
         raise DeclinedError("Octavo applies no factors to a layer's inputs")
     check_nvfp4_groups(scheme.quant_config.group_size)
-    return E2m1("nvfp4", "none", "weight", "weight_scale", factors="weight_scale_2")
+    return modelopt_nvfp4_layout()
 
 
 def _group_size(layer: Any, bits: int, size: int, has_g_idx: bool) -> int | None:

@@ -18,7 +18,15 @@ from sglang.srt.layers.quantization.modelopt_quant import (
     ModelOptNvFp4FusedMoEMethod,
 )
 
-from octavo._engines.layouts import Awq, E2m1, EightBit, Layout, PackedIntegers
+from octavo._engines.layouts import (
+    E2m1,
+    EightBit,
+    Layout,
+    PackedIntegers,
+    awq_layout,
+    compressed_nvfp4_layout,
+    modelopt_nvfp4_layout,
+)
 from octavo._engines.scope import (
     DeclinedError,
     check_integers,
@@ -73,7 +81,7 @@ def _gptq(layer: Any, scheme: Any, stack: str, cols: int) -> Layout:
 
 def _awq(layer: Any, scheme: Any, stack: str, cols: int) -> Layout:
     size = checked_groups(scheme.quant_config.group_size, cols)
-    return Awq("int4", "none", f"{stack}qweight", f"{stack}scales", size, f"{stack}qzeros")
+    return awq_layout(size, stack)
 
 
 def _mxfp4(layer: Any, scheme: Any, stack: str, cols: int) -> Layout:
@@ -82,10 +90,7 @@ def _mxfp4(layer: Any, scheme: Any, stack: str, cols: int) -> Layout:
 
 def _compressed_nvfp4(layer: Any, scheme: Any, stack: str, cols: int) -> Layout:
     checked_groups(scheme.group_size, cols)
-    return E2m1(
-        "nvfp4", "none", f"{stack}weight_packed", f"{stack}weight_scale",
-        divisors=f"{stack}weight_global_scale",
-    )  # fmt: skip
+    return compressed_nvfp4_layout(stack)
 
 
 def _modelopt_nvfp4(layer: Any, scheme: Any, stack: str, cols: int) -> Layout:
@@ -93,9 +98,7 @@ def _modelopt_nvfp4(layer: Any, scheme: Any, stack: str, cols: int) -> Layout:
         raise DeclinedError("SGLang quantises these weights as it loads them")
     check_nvfp4_groups(scheme.quant_config.group_size)
     checked_groups(scheme.quant_config.group_size, cols)
-    return E2m1(
-        "nvfp4", "none", f"{stack}weight", f"{stack}weight_scale", factors=f"{stack}weight_scale_2"
-    )
+    return modelopt_nvfp4_layout(stack)
 
 
 def _group_size(bits: int, size: int, cols: int, is_symmetric: bool, order: Any) -> int | None:

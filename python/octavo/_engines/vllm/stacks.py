@@ -42,7 +42,15 @@ from vllm.model_executor.layers.quantization.mxfp4 import (
     PackedMxfp4MoEMethod,
 )
 
-from octavo._engines.layouts import Awq, E2m1, EightBit, Layout, PackedIntegers
+from octavo._engines.layouts import (
+    E2m1,
+    EightBit,
+    Layout,
+    PackedIntegers,
+    awq_layout,
+    compressed_nvfp4_layout,
+    modelopt_nvfp4_layout,
+)
 from octavo._engines.scope import (
     DeclinedError,
     check_integers,
@@ -111,7 +119,7 @@ def _gptq(method: Any, stack: str, cols: int) -> Layout:
 
 def _awq(method: Any, stack: str, cols: int) -> Layout:
     size = checked_groups(method.quant_config.group_size, cols)
-    return Awq("int4", "none", f"{stack}qweight", f"{stack}scales", size, f"{stack}qzeros")
+    return awq_layout(size, stack)
 
 
 def _regrouped_integers(method: Any, stack: str, cols: int) -> Layout:
@@ -131,17 +139,12 @@ def _mxfp4(method: Any, stack: str, cols: int) -> Layout:
 
 
 def _compressed_nvfp4(method: Any, stack: str, cols: int) -> Layout:
-    return E2m1(
-        "nvfp4", "none", f"{stack}weight_packed", f"{stack}weight_scale",
-        divisors=f"{stack}weight_global_scale",
-    )  # fmt: skip
+    return compressed_nvfp4_layout(stack)
 
 
 def _modelopt_nvfp4(method: Any, stack: str, cols: int) -> Layout:
     check_nvfp4_groups(method.quant_config.group_size)
-    return E2m1(
-        "nvfp4", "none", f"{stack}weight", f"{stack}weight_scale", factors=f"{stack}weight_scale_2"
-    )
+    return modelopt_nvfp4_layout(stack)
 
 
 _LAYOUTS: dict[type, Callable[[Any, str, int], Layout]] = {
