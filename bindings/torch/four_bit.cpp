@@ -43,9 +43,7 @@ void move_op(const Tensor& records, const Tensor& channel_scales, int64_t format
              const OptionalTensor& zeros, const OptionalTensor& global_scales) {
   Call call({"records"}, records);
   const auto bytes = [&](const Name& name, const Tensor& tensor) {
-    if (const ScalarType type = tensor.scalar_type(); type != ScalarType::Byte) {
-      ops::refuse(name, "expected uint8, got ", toString(type));
-    }
+    check_type(name, tensor, ScalarType::Byte, "uint8");
     return call.view(name, tensor, DType::int8);
   };
   const Repacked repacked{call.int8({"records"}, records),

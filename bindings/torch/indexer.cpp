@@ -14,13 +14,6 @@ namespace octavo::binding {
 namespace {
 
 using indexer::kCodeAlignment;
-using OptionalTensor = std::optional<Tensor>;
-
-void check_type(const Name& name, const Tensor& tensor, ScalarType type, const char* expected) {
-  if (tensor.scalar_type() != type) {
-    ops::refuse(name, "expected ", expected, ", got ", toString(tensor.scalar_type()));
-  }
-}
 
 /// A copy would not do, for an output or for a cache of many gigabytes.
 Matrix in_place(const Call& call, const Name& name, const Tensor& tensor, DType dtype) {
@@ -49,7 +42,8 @@ ConstMatrix table_of(Call& call, const Tensor& block_table) {
 
 /// Its shape gives only a page's size: `[pages, keys, width + 4]`, perhaps with one head.
 indexer::Cache cache_of(const Call& call, const Tensor& cache) {
-  call.try_view({"cache"}, cache, DType::fp8);  // For its device.
+  call.check_device({"cache"}, cache);
+  check_axes({"cache"}, cache, 1);
   check_type({"cache"}, cache, ScalarType::Byte, "uint8");
   const Sizes sizes = cache.sizes();
   if (sizes.size() != 3 && (sizes.size() != 4 || sizes[2] != 1)) {
@@ -66,14 +60,12 @@ indexer::RaggedKeys ragged_keys(Call& call, const Tensor& codes, const Tensor& s
                                 const Tensor& starts, const Tensor& ends) {
   check_axes({"keys", "codes"}, codes, 2, 2);
   check_type({"keys", "scales"}, scales, ScalarType::Float, "fp32");
-  Matrix view = call.column({"keys", "scales"}, scales, codes.sizes());
+  const ConstMatrix view = call.column({"keys", "scales"}, scales, codes.sizes());
   // Otherwise their layout would choose the kernel, and with it a score's last bits.
   const bool is_readable =
       view.row_stride == 1 && reinterpret_cast<std::uintptr_t>(view.data) % kCodeAlignment == 0;
-  std::swap(view.rows, view.cols);
-  std::swap(view.row_stride, view.col_stride);
   return {codes_of(call, {"keys", "codes"}, codes),
-          transposed(is_readable ? view : call.dense(scales, view)),
+          is_readable ? view : transposed(call.dense(scales, transposed(view))),
           list_of(call, {"starts"}, starts), list_of(call, {"ends"}, ends)};
 }
 

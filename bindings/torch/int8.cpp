@@ -13,7 +13,6 @@ namespace {
 
 /// The codes, and the scales. Python makes the tensor for the sums, if they are wanted.
 using Outputs = std::tuple<Tensor, Tensor>;
-using OptionalTensor = std::optional<Tensor>;
 using ScaleDtype = std::optional<ScalarType>;
 
 template <class Compute>

@@ -60,14 +60,9 @@ bool is_aligned(const void* data, DType dtype) {
 void check_quantized_types(std::string_view name, const Tensor& codes, const Tensor& scales,
                            const Block& block, DType dtype) {
   const bool is_float = dtype == DType::fp8;
-  if (const ScalarType type = codes.scalar_type();
-      type != (is_float ? ScalarType::Float8_e4m3fn : ScalarType::Char)) {
-    ops::refuse({name, "codes"}, "expected ", is_float ? "float8_e4m3fn" : "int8", ", got ",
-                toString(type));
-  }
-  if (const ScalarType type = scales.scalar_type(); type != ScalarType::Float) {
-    ops::refuse({name, "scales"}, "expected fp32, got ", toString(type));
-  }
+  check_type({name, "codes"}, codes, is_float ? ScalarType::Float8_e4m3fn : ScalarType::Char,
+             is_float ? "float8_e4m3fn" : "int8");
+  check_type({name, "scales"}, scales, ScalarType::Float, "fp32");
   ops::check_block({name, "block"}, block);
 }
 
@@ -96,6 +91,12 @@ Shape with_last_axis(Sizes sizes, std::int64_t last) {
   Shape shape(sizes.begin(), sizes.end());
   shape.back() = last;
   return shape;
+}
+
+void check_type(const Name& name, const Tensor& tensor, ScalarType type, const char* expected) {
+  if (tensor.scalar_type() != type) {
+    ops::refuse(name, "expected ", expected, ", got ", toString(tensor.scalar_type()));
+  }
 }
 
 void check_sizes(const Name& name, const Tensor& tensor, Sizes expected) {
@@ -191,13 +192,11 @@ Quantized Call::quantized(std::string_view name, const Tensor& codes, const Tens
 }
 
 Matrix Call::int8(const Name& name, const Tensor& tensor) {
-  if (const ScalarType type = tensor.scalar_type(); type != ScalarType::Char) {
-    ops::refuse(name, "expected int8, got ", toString(type));
-  }
+  check_type(name, tensor, ScalarType::Char, "int8");
   return view(name, tensor, DType::int8);
 }
 
-ConstMatrix Call::dense(const Tensor& tensor, Matrix view) {
+ConstMatrix Call::dense(const Tensor& tensor, ConstMatrix view) {
   if (view.rows == 1) view.row_stride = view.cols;
   if (view.row_stride == view.cols && has_aligned_rows(view, 16)) return view;
   return {copy(tensor).data_ptr(), view.dtype, view.rows, view.cols};

@@ -28,6 +28,7 @@ namespace octavo::binding {
 using ops::Name;
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 using Shape = std::vector<std::int64_t>;
 
@@ -35,6 +36,7 @@ std::string to_text(Sizes sizes);
 
 DType float_dtype_of(const Name& name, ScalarType type);
 
+void check_type(const Name& name, const Tensor& tensor, ScalarType type, const char* expected);
 void check_sizes(const Name& name, const Tensor& tensor, Sizes expected);
 void check_axes(const Name& name, const Tensor& tensor, std::int64_t least,
                 std::int64_t most = std::numeric_limits<std::int64_t>::max());
@@ -61,6 +63,8 @@ class Call {
 
   const Context& context() const { return context_; }
 
+  void check_device(const Name& name, const Tensor& tensor) const;
+
   /// The tensor with its leading axes merged into rows, if its strides and alignment allow that.
   std::optional<Matrix> try_view(const Name& name, const Tensor& tensor, DType dtype) const;
 
@@ -85,7 +89,7 @@ class Call {
   Matrix int8(const Name& name, const Tensor& tensor);
 
   /// A tensor's view if that is contiguous from a multiple of 16 bytes, or else a copy's.
-  ConstMatrix dense(const Tensor& tensor, Matrix view);
+  ConstMatrix dense(const Tensor& tensor, ConstMatrix view);
 
   /// One floating-point value for each row of `codes`, with or without a last axis of 1.
   Matrix column(const Name& name, const Tensor& tensor, Sizes codes);
@@ -147,7 +151,6 @@ class Call {
 
   /// For an output that has no view: it overlaps neither itself nor any tensor viewed so far.
   void check_apart(const Name& name, const Tensor& out) const;
-  void check_device(const Name& name, const Tensor& tensor) const;
 
   const Tensor& copy(const Tensor& tensor);
 

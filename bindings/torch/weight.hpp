@@ -11,8 +11,6 @@
 
 namespace octavo::binding {
 
-using OptionalTensor = std::optional<Tensor>;
-
 struct WeightArguments {
   const Tensor& codes;
   const Tensor& scales;

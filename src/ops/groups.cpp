@@ -16,10 +16,8 @@ std::vector<plan::Group> read_runs(const ConstMatrix& ids, int experts) {
   std::vector<plan::Group> runs;
   for (int row = 0; row < ids.cols; ++row) {
     const std::int64_t id = load_index(ids, 0, row);
+    check_row_id({"row_ids"}, id, experts, row);
     if (id == -1) continue;
-    if (id < 0 || id >= experts) {
-      refuse({"row_ids"}, "expected -1 or one of ", experts, " experts, got ", id, " in row ", row);
-    }
     if (row > 0 && load_index(ids, 0, row - 1) == id) {
       ++runs.back().rows;
     } else if (row % plan::kRunAlignment == 0) {
@@ -63,6 +61,12 @@ void check_groups(const Groups& groups, std::int64_t experts, std::int64_t rows)
     check_length(name, groups.values, experts + leading, " experts, or one more");
   } else {
     check_length(name, groups.values, experts, " experts");
+  }
+}
+
+void check_row_id(const Name& name, std::int64_t id, std::int64_t experts, int row) {
+  if (id < -1 || id >= experts) {
+    refuse(name, "expected -1 or one of ", experts, " experts, got ", id, " in row ", row);
   }
 }
 

@@ -16,6 +16,9 @@ Name values_name(const Groups& groups);
 
 void check_groups(const Groups& groups, std::int64_t experts, std::int64_t rows);
 
+/// A row's expert, which may be -1 for none.
+void check_row_id(const Name& name, std::int64_t id, std::int64_t experts, int row);
+
 /// The groups that have rows, from host memory. Refuses what a kernel would clamp or ignore.
 std::vector<plan::Group> read_groups(const Groups& groups, int experts, int rows);
 

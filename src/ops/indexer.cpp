@@ -63,7 +63,7 @@ Target aim(ScoreStep& step, int max_sms, const Context& context) {
   ops::check_max_sms(max_sms);
   const Target target = ops::target_of(context);
   step.backend = target.backend;
-  step.sm_count = max_sms > 0 ? std::min(max_sms, target.sm_count) : target.sm_count;
+  step.sm_count = target.usable_sms(max_sms);
   return target;
 }
 

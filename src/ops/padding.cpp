@@ -1,5 +1,6 @@
 #include "ops/padding.hpp"
 
+#include "ops/groups.hpp"
 #include "ops/host_indices.hpp"
 #include "ops/steps.hpp"
 #include "ops/target.hpp"
@@ -11,9 +12,7 @@ constexpr Name kLayout{"grouped_layout"};
 
 void check_ids(const ConstMatrix& ids, std::int64_t experts) {
   for (int row = 0; row < ids.cols; ++row) {
-    if (const std::int64_t id = load_index(ids, 0, row); id < -1 || id >= experts) {
-      refuse(kLayout, "expected -1 or one of ", experts, " experts, got ", id, " in row ", row);
-    }
+    check_row_id(kLayout, load_index(ids, 0, row), experts, row);
   }
 }
 

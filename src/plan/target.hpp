@@ -35,6 +35,11 @@ struct Target {
   ClusterCapacity clusters{};
   CpuIsa isa = CpuIsa::portable;
 
+  /// A cap of 0 means all.
+  int usable_sms(int max_sms) const {
+    return max_sms > 0 && max_sms < sm_count ? max_sms : sm_count;
+  }
+
   bool operator==(const Target&) const = default;
 };
 

@@ -15,11 +15,11 @@
 namespace octavo::gpu::scoring {
 namespace {
 
+using plan::sm90::kWarpgroupSize;
 using sm90::Thread;
 
 constexpr int kConsumers = 2;
-constexpr int kGroupThreads = 128;
-constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
+constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
 constexpr int kStages = 10;
 // A wait sees only a parity, so whoever waits on a stage must do so on every lap.
 static_assert(kStages % kConsumers == 0);
@@ -70,9 +70,9 @@ struct Block {
   Jobs::Shared jobs;
 
   __device__ void init(int lane) {
-    stages.init(lane, 1, kGroupThreads);
-    buffers.init(lane, WarpLanes::kCount, kConsumers * kGroupThreads);
-    if (lane < kConsumers) ptx::init(&turns[lane], kGroupThreads);
+    stages.init(lane, 1, kWarpgroupSize);
+    buffers.init(lane, WarpLanes::kCount, kConsumers * kWarpgroupSize);
+    if (lane < kConsumers) ptx::init(&turns[lane], kWarpgroupSize);
   }
 
   __device__ void load_keys(const Sm90Params& params, Jobs share, int lane) {

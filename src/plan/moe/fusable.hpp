@@ -1,7 +1,6 @@
 // What both of the fused ways to run an MoE layer need of it.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "plan/moe_problem.hpp"
@@ -37,10 +36,6 @@ inline bool is_fusable(const MoeProblem& problem) {
          is_whole(problem.hidden()) && is_whole(problem.width()) &&
          has_copyable_rows(problem.x.codes) && has_narrow_strides(problem.x.codes) &&
          is_fusable(problem.gate_up.weights) && is_fusable(problem.down.weights);
-}
-
-inline int usable_sms(const MoeProblem& problem, const Target& target) {
-  return problem.max_sms > 0 ? std::min(problem.max_sms, target.sm_count) : target.sm_count;
 }
 
 }  // namespace octavo::plan

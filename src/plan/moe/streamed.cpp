@@ -82,7 +82,7 @@ std::optional<Launch> launch_for(const MoeProblem& problem, const Target& target
   if (quantizes && !(can_quantize_for(first) && can_quantize_for(second))) return std::nullopt;
 
   const int budget = std::min(target.shared_bytes, kMostSharedBytes) - kReservedBytesPerBlock;
-  Launch launch{.blocks = usable_sms(problem, target),
+  Launch launch{.blocks = target.usable_sms(problem.max_sms),
                 .warps = most_warps(format::description_of(first.format)),
                 .group_rows = std::min(problem.tokens(), kMostGroupRows),
                 .quantizes = quantizes,

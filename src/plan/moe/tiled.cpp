@@ -99,7 +99,7 @@ std::optional<Launch> launch_for(const MoeProblem& problem, const Target& target
       std::ranges::find_if(kKernels, [&](const KernelShape& each) { return suits(each, problem); });
   if (shape == kKernels.end()) return std::nullopt;
 
-  const int blocks = usable_sms(problem, target);
+  const int blocks = target.usable_sms(problem.max_sms);
   const StageLayout stage = stage_layout(*shape, problem);
   const int down_tiles = ceil_div(problem.hidden(), kChannels);
   const int slab = slab_tiles(problem, down_tiles);
