@@ -141,6 +141,15 @@ def test_a_real_draft_beside_a_dummy_model_keeps_its_scales(checkpoint, name, ki
     assert torch.equal(draft.logits(), serve(folder).logits())
 
 
+def test_a_fused_layer_that_is_quantised_only_in_part_is_refused(checkpoint, tmp_path):
+    def unquantise(tensors):
+        name = "model.layers.0.self_attn.v_proj.weight"
+        tensors[name] = tensors[name].bfloat16() * tensors.pop(f"{name}_scale_inv").mean()
+
+    with pytest.raises(ValueError, match="qkv_proj: the checkpoint has scales for only some"):
+        serve(edited(checkpoint("fp8"), tmp_path / "partial", tensors=unquantise))
+
+
 def test_blocks_that_vllm_requantises_per_channel(checkpoint):
     targets = {"targets": {"re:.*down_proj": "fp8_per_channel"}}
     served = serve(checkpoint("modelopt-blocks"), quantization_config=targets)

@@ -34,6 +34,7 @@ class OctavoFp8(Kernel):
             codes, scales = layer.weight.data, getattr(layer, "weight_scale_inv", None)
             block = getattr(layer, "weight_block_size", None) or block  # Some keys say 128 for any.
         scales = layer.weight_scale if scales is None else scales
+        _check_loaded(layer, scales.data)
         self.holder.hold(layer, _eight_bit(self.format, codes, scales.data, block))
 
 
@@ -158,6 +159,16 @@ def _eight_bit(format: str, codes: Tensor, scales: Tensor, block: Block) -> Weig
     if block is None:
         block, scales = PER_TENSOR if scales.numel() == 1 else PER_CHANNEL, scales.reshape(-1, 1)
     return Weight(format, codes, as_floats(scales), block)
+
+
+def _check_loaded(layer: Any, scales: Tensor) -> None:
+    """vLLM starts each scale at the lowest float, and does not notice if a fused part has none."""
+    is_missing = as_floats(scales).float() == torch.finfo(torch.float32).min
+    if is_missing.any() and not is_missing.all():
+        raise ValueError(
+            f"{layer.prefix}: the checkpoint has scales for only some of the layers that vLLM "
+            "fuses into this one, so it would give wrong results with any kernel"
+        )
 
 
 def _by_channel(parameter: Any) -> Tensor:
