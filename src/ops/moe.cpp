@@ -17,7 +17,7 @@ namespace {
 
 /// More tokens pass through in batches. That bounds the workspace, and the sort that every block of
 /// the dispatch repeats. By then, rereading the weights costs little.
-constexpr std::int64_t kMostRows = plan::tiled::kMostRows;
+constexpr std::int64_t kMostRows = 1 << 16;
 /// Under `batch_invariant`, the inputs' type is chosen as for this batch, whatever the real one is.
 constexpr std::int64_t kMiddlingRowsPerExpert = 64;
 

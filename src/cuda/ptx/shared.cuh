@@ -21,6 +21,18 @@ __device__ __forceinline__ std::uint32_t load_halfword(std::uint32_t address) {
   return word;
 }
 
+/// Loads four floats at once. From plain C++, they would be loaded one by one, where each is used.
+template <class Floats>
+__device__ __forceinline__ Floats load_floats(std::uint32_t address) {
+  Floats floats;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(floats.values[0]), "=f"(floats.values[1]), "=f"(floats.values[2]),
+                 "=f"(floats.values[3])
+               : "r"(address)
+               : "memory");
+  return floats;
+}
+
 /// Lane `l` names row `l % 8` of matrix `l / 8`, which is 16 bytes. It receives, from each matrix,
 /// word `l % 4` of row `l / 4`.
 __device__ __forceinline__ void load_matrices(std::uint32_t (&words)[4], std::uint32_t row) {

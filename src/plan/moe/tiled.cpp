@@ -91,8 +91,7 @@ Workspace Launch::place(const MoeProblem& problem, std::byte* memory) const {
 }
 
 std::optional<Launch> launch_for(const MoeProblem& problem, const Target& target) {
-  if (target.backend != Backend::sm90 || !is_fusable(problem) || problem.top_k() > kMostChoices ||
-      problem.rows() > kMostRows) {
+  if (target.backend != Backend::sm90 || !is_fusable(problem) || problem.top_k() > kMostChoices) {
     return std::nullopt;
   }
   const auto* shape =

@@ -24,8 +24,6 @@ inline constexpr int kDepth = 128;
 inline constexpr int kTokenStep = 16;  ///< A tile's width is a multiple of this.
 inline constexpr int kMostChoices = 32;
 
-inline constexpr int kMostRows = 1 << 16;  ///< A row's index takes 16 bits.
-
 inline constexpr int kConsumerWarps = 8;  ///< Each has a strip in both halves.
 inline constexpr int kThreads = (kConsumerWarps + sm90::kWarpsPerGroup) * kWarpSize;
 

@@ -8,27 +8,26 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/moe/shared.cuh"
 #include "cuda/swizzle.cuh"
+#include "cuda/warp.cuh"
 
 namespace octavo::gpu::tiled {
 
 template <class T>
 class Gatherer {
  public:
-  __device__ Gatherer(const Params& params, const Thread& thread, Ring& ring)
-      : params_(params), ring_(ring), sources_(Shared::of(params, thread).sources) {}
+  __device__ Gatherer(const Params& params, Ring& ring) : params_(params), ring_(ring) {}
 
   __device__ __forceinline__ void load(const Assignment& job, JobFactors& factors) {
     const Product& product = params_.product_of(job);
+    const int rows = WarpLanes::from(0, job.rows.rows);
     load_factors(product, job, factors);
-    meet();  // The other warp has read the last job's sources.
     find_sources(job);
-    meet();
 #pragma unroll 1
     for (int stage = 0; stage < product.stages; ++stage, ring_.advance()) {
       ring_.wait_until_empty();
-      load_codes(product.tokens.codes, stage, job.rows.rows);
+      load_codes(product.tokens.codes, stage, rows);
       if constexpr (T::kPromotes) {
-        load_token_scales(product, stage, job.rows.rows);
+        load_token_scales(product, stage, rows);
         if (product.streams_scales) load_weight_scales(product, stage, job);
       }
       ptx::arrive_after_words(ring_.full());
@@ -36,11 +35,17 @@ class Gatherer {
   }
 
  private:
-  static constexpr int kBarrier = 2;  ///< The consumers have the one before.
+  /// A *team* of so many lanes copies a row, and the teams take the rows in turn.
   static constexpr int kRowLanes = kBankBytes / kChunkBytes;
+  static constexpr int kTeams = kGatherThreads / kRowLanes;
+  static constexpr int kOwnRows = ceil_div(T::kMostTokens, kGatherThreads);
 
   __device__ static int index() { return static_cast<int>(threadIdx.x % kGatherThreads); }
-  __device__ static void meet() { __barrier_sync_count(kBarrier, kGatherThreads); }
+
+  /// A team's rows are dealt to its lanes, which look up their sources and bring their scales.
+  __device__ static int own_row(int i) {
+    return i * kGatherThreads + index() % kRowLanes * kTeams + index() / kRowLanes;
+  }
 
   __device__ static const float* scale_of(const Product& product, const Assignment& job, int row,
                                           int stage) {
@@ -68,35 +73,39 @@ class Gatherer {
     }
   }
 
-  /// The last row fills the tile's width. Its repeats' sums are never stored.
-  __device__ __forceinline__ void find_sources(const Assignment& job) const {
+  /// Rows past the last repeat it, or keep what the stage held. Their sums are never stored.
+  __device__ __forceinline__ void find_sources(const Assignment& job) {
 #pragma unroll
-    for (int first = 0; first < T::kMostTokens; first += kGatherThreads) {
-      const int row = job.rows.first_row + min(first + index(), job.rows.rows - 1);
-      sources_[first + index()] =
-          job.kind == Job::Kind::down ? row : params_.workspace.rows[row].token.index;
+    for (int i = 0; i < kOwnRows; ++i) {
+      const int row = job.rows.first_row + min(own_row(i), job.rows.rows - 1);
+      sources_[i] = job.kind == Job::Kind::down ? row : params_.workspace.rows[row].token.index;
     }
   }
 
   /// Each 128 bytes along K have a panel of their own. Past the end of K they are zeros.
   __device__ __forceinline__ void load_codes(const ConstMatrix& codes, int stage, int rows) const {
-    constexpr int kRowsApart = kGatherThreads / kRowLanes;
     const int first = stage * kDepth * T::kTokenBytes + index() % kRowLanes * kChunkBytes;
     const int left = static_cast<int>(codes.cols) * T::kTokenBytes - first;
     const auto* column = static_cast<const std::byte*>(codes.data) + first;
     const auto pitch = static_cast<unsigned>(codes.row_stride) * T::kTokenBytes;
     const int panel = params_.stage.tokens * kBankBytes;
-    const std::uint16_t* sources = sources_ + index() / kRowLanes;
-    std::uint32_t to = ring_.tokens() + place_of(index() / kRowLanes, index() % kRowLanes);
-#pragma unroll 1
-    for (; rows > 0; rows -= kTokenStep, sources += kTokenStep, to += kTokenStep * kBankBytes) {
-      const unsigned own[] = {sources[0], sources[kRowsApart]};
+    const std::uint32_t to = ring_.tokens() + place_of(index() / kRowLanes, index() % kRowLanes);
 #pragma unroll
-      for (int i = 0; i < kTokenStep / kRowsApart; ++i) {
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (i * kGatherThreads >= rows) return;
+      unsigned sources[kRowLanes];
+#pragma unroll
+      for (int lane = 0; lane < kRowLanes; ++lane) {
+        sources[lane] = __shfl_sync(kAllLanes, sources_[i], lane, kRowLanes);
+      }
+#pragma unroll
+      for (int lane = 0; lane < kRowLanes; ++lane) {
+        const int row = i * kGatherThreads + lane * kTeams;
+        if (row >= T::kMostTokens || row >= rows) return;
 #pragma unroll
         for (int j = 0; j < T::kTokenBytes; ++j) {
-          ptx::load_chunk(to + i * kRowsApart * kBankBytes + j * panel,
-                          column + std::uint64_t{own[i]} * pitch + j * kBankBytes,
+          ptx::load_chunk(to + row * kBankBytes + j * panel,
+                          column + std::uint64_t{sources[lane]} * pitch + j * kBankBytes,
                           left > j * kBankBytes ? kChunkBytes : 0);
         }
       }
@@ -107,9 +116,10 @@ class Gatherer {
                                                     int rows) const {
     const ConstMatrix& scales = product.tokens.scales;
     const float* column = element<float>(scales, 0, product.stages_per_token_scale.quotient(stage));
-#pragma unroll 1
-    for (int row = index(); row < rows; row += kGatherThreads) {
-      ptx::load_word(ring_.token_scales() + 4 * row, column + sources_[row] * scales.row_stride);
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (own_row(i) >= rows) return;
+      ptx::load_word(ring_.token_scale(own_row(i)), column + sources_[i] * scales.row_stride);
     }
   }
 
@@ -122,7 +132,7 @@ class Gatherer {
 
   const Params& params_;
   Ring& ring_;
-  std::uint16_t* sources_;
+  unsigned sources_[kOwnRows] = {};
 };
 
 }  // namespace octavo::gpu::tiled

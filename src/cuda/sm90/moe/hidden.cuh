@@ -124,12 +124,16 @@ class HiddenStore {
                          ? static_cast<int>(hidden.codes.cols) - block * kHalfChannels
                          : 0;
     const auto col = [&](int i) { return (4 * i + thread_.lane % 4) * kNormRun; };
+    // Small changes here make ptxas move the ring out of uniform registers, which slows every
+    // mainloop. Their machine code should have no R2UR.
     PairedRun<Value> runs[kRuns] = {};
     float amax = 0;
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      if (col(i) < left) runs[i] = *reinterpret_cast<PairedRun<Value>*>(staged(own) + col(i));
-      if constexpr (T::kPromotes) amax = max_magnitude(amax, runs[i]);
+      if (T::kPromotes || col(i) < left) {
+        runs[i] = *reinterpret_cast<PairedRun<Value>*>(staged(own) + col(i));
+      }
+      if (T::kPromotes && col(i) < left) amax = max_magnitude(amax, runs[i]);
     }
     const float scale = T::kPromotes ? block_scale(max_across_lanes(amax, 4), {}) : 1;
     const Encoder encoder(scale);

@@ -70,7 +70,7 @@ __device__ __forceinline__ void produce(const Params& params, const Thread& thre
         with_products(params, job.slab,
                       [&](auto* slab) { load_products(params, job, afresh(thread), ring, slab); });
       } else {
-        Gatherer<T>(params, thread, ring).load(job, queue.factors());
+        Gatherer<T>(params, ring).load(job, queue.factors());
       }
     }
   } else if (role == 2) {

@@ -18,13 +18,14 @@ class Promoting {
   __device__ __forceinline__ static float multiply(const Params& /*params*/, const Product& product,
                                                    int rows, const Thread& thread, Ring& ring,
                                                    Sums<T>& sums) {
+    const bool has_scales = product.streams_scales;
     with_width<T>(rows, [&]<int kCols> {
 #pragma unroll 1
       for (int stages = product.stages; stages > 0; --stages, ring.advance()) {
         ring.wait_until_full();
 #pragma unroll
         for (int mma_tile = 0; mma_tile < kMmaTiles; ++mma_tile) {
-          add<kCols>(product, ring, thread, mma_tile, sums[mma_tile]);
+          add<kCols>(has_scales, ring, thread, mma_tile, sums[mma_tile]);
         }
         ptx::arrive(ring.empty());
       }
@@ -33,9 +34,15 @@ class Promoting {
   }
 
  private:
+  /// A lane's, for `kTokenStep` columns.
+  using Scales = Pack<float, 4>;
+
   template <int kCols>
-  __device__ __forceinline__ static void add(const Product& product, const Ring& ring,
+  __device__ __forceinline__ static void add(bool has_scales, const Ring& ring,
                                              const Thread& thread, int mma_tile, float* sums) {
+    constexpr int kSteps = kCols / kTokenStep;
+    // These steps' scales are ready before the wgmmas retire. The widest tile has no room for all.
+    constexpr int kEarly = kCols < T::kMostTokens ? kSteps : kSteps / 2;
     const ptx::WgmmaOperand tokens(ptx::shared_pointer<std::byte>(ring.tokens()));
     const auto weights = ptx::WgmmaOperand(ptx::shared_pointer<std::byte>(ring.weights())) +
                          (mma_tile * kHalfChannels + thread.warpgroup() * kMmaRows) * kBankBytes;
@@ -45,14 +52,24 @@ class Promoting {
     for (int k = 0; k < kDepth; k += kMmaBytes)
       ptx::wgmma_fp8(partial, weights + k, tokens + k, k > 0);
     ptx::wgmma_commit();
-    const float* scales = ptx::shared_pointer<float>(ring.weight_scales());
-    const float scale = product.streams_scales ? scales[strip_of(thread, mma_tile)] : 1;
+    __syncwarp();  // Keeps ptxas from hoisting scale loads between the wgmmas, which stalls them.
+
+    const float* by_strip = ptx::shared_pointer<float>(ring.weight_scales());
+    const float scale = has_scales ? by_strip[strip_of(thread, mma_tile)] : 1;
+    Scales scales[kSteps];
+    const auto load = [&](int step) {
+      scales[step] = ptx::load_floats<Scales>(ring.token_scale(step * kTokenStep) +
+                                              thread.lane % 4 * sizeof(Scales));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) scales[step].values[i] *= scale;
+    };
+#pragma unroll
+    for (int step = 0; step < kEarly; ++step) load(step);
     ptx::wgmma_wait<0>(partial);
-    const auto* pairs = ptx::shared_pointer<float2>(ring.token_scales() + 4 * thread.col());
 #pragma unroll
     for (int i = 0; i < kCols / 2; ++i) {
-      const float2 pair = pairs[i / 4 * 4];
-      sums[i] = fmaf(partial[i], scale * (i % 2 == 0 ? pair.x : pair.y), sums[i]);
+      if (i % 8 == 0 && i / 8 + kEarly < kSteps) load(i / 8 + kEarly);
+      sums[i] = fmaf(partial[i], scales[i / 8].values[i / 4 % 2 * 2 + i % 2], sums[i]);
     }
   }
 };

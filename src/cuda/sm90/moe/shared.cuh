@@ -57,7 +57,6 @@ struct Shared {
   /// Hidden values. With this padding, neither their stores nor their loads share a bank.
   alignas(16) std::uint16_t staged[kStagedRows][kHalfChannels + 8];
   JobFactors factors[kQueueSlots];
-  std::uint16_t sources[round_up(kWidestTile, kGatherThreads)];  ///< The rows that are gathered.
   Assignment jobs[kQueueSlots];
   ptx::Barrier posted[kQueueSlots];
   ptx::Barrier done[kQueueSlots];
@@ -96,7 +95,10 @@ class Ring {
   __device__ std::uint32_t tokens() const { return stage_; }
   __device__ std::uint32_t weights() const { return stage_ + params_.stage.weights_offset; }
   __device__ std::uint32_t weight_scales() const { return stage_ + params_.stage.scales_offset; }
-  __device__ std::uint32_t token_scales() const { return weight_scales() + kStrips * 4; }
+  /// Of each 16 rows a consumer has two pairs, 8 apart. Those lie together, for one load.
+  __device__ std::uint32_t token_scale(int row) const {
+    return weight_scales() + 4 * (kStrips + ((row & ~14) | (row & 6) << 1 | (row & 8) >> 2));
+  }
 
   __device__ ptx::Barrier* full() const { return ptx::shared_pointer<ptx::Barrier>(barriers_); }
   /// Every consumer thread arrives here once its wgmmas have retired and it has read its scales.
