@@ -127,6 +127,20 @@ TEST(MoePlan, FewTokensAreStreamedUnlessTheirBitsMustNotDependOnTheBatch) {
   EXPECT_FALSE(is_streamed(layer(128, 2048, 768, 128)));
 }
 
+TEST(MoePlan, TheStreamedKernelKeepsMoreTokensWhereTheTiledOneCannotRun) {
+  const auto way = [](const MoeProblem& problem) {
+    const auto fused = fused_moe_for(problem, kH100);
+    return fused ? describe(*fused) : "steps";
+  };
+  MoeProblem problem = layer(12, 2048, 768, 128);
+  problem.must_quantize = true;
+  EXPECT_THAT(way(problem), testing::StartsWith("tiled"));
+  problem = layer(32, 2048, 768, 128);
+  EXPECT_THAT(way(problem), testing::StartsWith("tiled"));
+  problem.down.weights.block = {64, 64};
+  EXPECT_THAT(way(problem), testing::StartsWith("streamed"));
+}
+
 /// All of its products would take 470 MB.
 TEST(MoePlan, HoldsOnlyAFewSlabsOfALargeLayer) {
   const MoeProblem problem = layer(4096, 7168, 256, 256);

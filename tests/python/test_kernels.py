@@ -205,7 +205,7 @@ def test_streamed_moe(gpu_backend, stack):
     ]:
         block = {"block": stack} if is_promised else {}
         layer = _fused_layer(None if is_promised else stack, dtype, gate, **block)
-        layer.draw(tokens, 9, dtype)
+        layer.draw(min(tokens, 8) if stack == (128, 128) else tokens, 9, dtype)  # More are tiled.
         assert layer.way() == "streamed"
         layer.check(first_expert=1, max_sms=max_sms)
 

@@ -13,11 +13,19 @@ namespace octavo::plan {
 
 using FusedMoe = std::variant<streamed::Launch, tiled::Launch>;
 
+/// The streamed kernel starts sooner, but the tiled one then reads faster. It catches up earlier if
+/// the tokens are quantised, which the streamed kernel does again for every strip.
+inline bool repays_tiling(const MoeProblem& problem) {
+  const int most_tokens = problem.must_quantize ? 8 : 16;
+  return problem.tokens() > most_tokens && problem.rows() > 8 * most_tokens;
+}
+
 /// It does not depend on the problem's `out`.
 inline std::optional<FusedMoe> fused_moe_for(const MoeProblem& problem, const Target& target) {
-  if (const auto launch = streamed::launch_for(problem, target)) return *launch;
-  if (const auto launch = tiled::launch_for(problem, target)) return *launch;
-  return std::nullopt;
+  const auto streaming = streamed::launch_for(problem, target);
+  if (streaming && !repays_tiling(problem)) return *streaming;
+  if (const auto tiling = tiled::launch_for(problem, target)) return *tiling;
+  return streaming;
 }
 
 inline std::size_t workspace_bytes(const FusedMoe& fused, const MoeProblem& problem) {

@@ -36,10 +36,8 @@ bool can_multiply(const Weights& weights, const Target& target) {
 /// A group with more rows than an MMA has columns is decoded again, and every block reads all the
 /// hidden values. Both cost more as the experts' rows grow.
 bool has_few_rows(const MoeProblem& problem) {
-  // The tiled kernel decodes nothing for FP8 weights, and so takes over sooner.
-  const int most_each = problem.gate_up.weights.codes.dtype == DType::fp8 ? 0 : 2;
-  return problem.rows() <= kMostRows && (problem.tokens() <= 2 * kMostGroupRows ||
-                                         problem.rows() <= most_each * problem.choices.experts);
+  return problem.rows() <= kMostRows &&
+         (problem.tokens() <= 2 * kMostGroupRows || problem.rows() <= 2 * problem.choices.experts);
 }
 
 int stage_bytes(const Weights& weights, int group_rows) {
