@@ -97,7 +97,7 @@ if(OCTAVO_HAS_CUDA)
   octavo_add_kernels(octavo_portable "${portable_architectures}"
     src/cuda/any_layout/matmul.cu
     src/cuda/indexer/cache.cu
-    src/cuda/indexer/select.cu
+    src/cuda/indexer/select/kernel.cu
     src/cuda/moe/combine.cu
     src/cuda/moe/dispatch.cu
     src/cuda/moe/gate.cu

@@ -67,6 +67,12 @@ Target aim(ScoreStep& step, int max_sms, const Context& context) {
   return target;
 }
 
+/// Rows that are too few to occupy every SM are each shared by a cluster.
+int blocks_per_row(int rows, const Target& target) {
+  if (target.backend != Backend::sm90) return 1;
+  return std::clamp(target.sm_count / rows, 1, kMaxCluster);
+}
+
 }  // namespace
 
 void score(const Queries& queries, const Keys& keys, const Matrix& out, const ScoreOptions& options,
@@ -110,9 +116,10 @@ void select(const Queries& queries, const Keys& keys, const Matrix& out,
   for (int first = 0, count = 0; first < rows; first += count) {
     count = std::min(batches.rows(), rows - first);
     ScoreStep scoring = whole.slice(first, count);
-    const SelectStep selecting{whole.out, scoring.ranges, slice_rows(out, first, count)};
+    const SelectStep selecting{whole.out, scoring.ranges, slice_rows(out, first, count),
+                               blocks_per_row(count, target)};
     scoring.ranges.skipped = selecting.k();
-    if (scoring.ranges.max_length > selecting.k()) ops::run_step(scoring, target, context);
+    if (selecting.follows_scoring()) ops::run_step(scoring, target, context);
     ops::run_step(selecting, target, context);
   }
 }

@@ -122,9 +122,11 @@ class Paged(Rows):
         ]
 
 
-def with_scores(values):
-    """One row that has just these scores, which may be any fp32 numbers."""
-    rows = Ragged([(0, len(values))], heads=1, width=16)
-    rows.q, rows.weights = torch.eye(1, 16)[None].to(FP8), torch.ones(1, 1)
+def with_scores(values, ends=None):
+    """Rows that have these scores, which may be any fp32 numbers. By default one has them all."""
+    ends = ends or [len(values)]
+    rows = Ragged([(0, end) for end in ends], len(values), heads=1, width=16)
+    rows.q = torch.eye(1, 16).repeat(len(ends), 1, 1).to(FP8)
+    rows.weights = torch.ones(len(ends), 1)
     rows.keys, rows.scales = rows.q[0].repeat(len(values), 1), values.float()
     return rows

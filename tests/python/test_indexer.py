@@ -190,6 +190,22 @@ def test_selection_is_exact_on_hard_scores(device, kind, count, k):
     assert torch.equal(rows.select(device, k), rows.expected_best(k))
 
 
+@pytest.mark.parametrize("kind", ["normal", "two values", "rising"])
+@pytest.mark.parametrize("count", [3, 25, 40, 60, 140])
+def test_long_rows_beside_short_ones(device, kind, count):
+    """The fewer the rows, the more blocks share each. Their parts end anywhere in a quad."""
+    ends = [30_011, 100, 8192, 8193, 0, 16_385, 1025]
+    rows = with_scores(HARD_SCORES[kind](max(ends)), [ends[row % 7] for row in range(count)])
+    assert torch.equal(rows.select(device, 500), rows.expected_best(500))
+
+
+@pytest.mark.parametrize("kind", ["normal", "equal"])
+@pytest.mark.parametrize("k", [1, 2048])
+def test_a_row_too_long_for_the_usual_sample(device, kind, k):
+    rows = with_scores(HARD_SCORES[kind](300_001))
+    assert torch.equal(rows.select(device, k), rows.expected_best(k))
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_selection_in_several_batches(device, tokens):
     """With room for four million keys, seven rows fill the workspace."""

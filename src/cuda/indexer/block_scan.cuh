@@ -1,6 +1,8 @@
 // Sums over a block's threads.
 #pragma once
 
+#include <cstdint>
+
 #include "cuda/warp.cuh"
 
 namespace octavo::gpu {
@@ -22,13 +24,20 @@ class BlockScan {
     if (lane == WarpLanes::kCount - 1) totals_[warp] = within_warp;
     __syncthreads();
     const T own = lane < kWarps ? totals_[lane] : 0;
-    const T running = WarpLanes::running_sum(own);
-    return {WarpLanes::from(warp, running - own) + within_warp - value,
-            WarpLanes::from(kWarps - 1, running)};
+    return {sum(lane < warp ? own : 0) + within_warp - value, sum(own)};
   }
 
  private:
   static constexpr int kWarps = kThreads / WarpLanes::kCount;
+
+  __device__ static int sum(int value) { return WarpLanes::sum(value); }
+
+  /// The instruction takes only words, so this adds in two parts. The sum must be below 2^57.
+  __device__ static std::int64_t sum(std::int64_t value) {
+    constexpr int kLowBits = 26;
+    return (std::int64_t{sum(static_cast<int>(value >> kLowBits))} << kLowBits) +
+           sum(static_cast<int>(value & ((1 << kLowBits) - 1)));
+  }
 
   T totals_[kWarps];
 };
