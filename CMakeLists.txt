@@ -122,7 +122,7 @@ if(OCTAVO_HAS_CUDA)
   # These are built for several GPUs, each of which unpacks only its own code.
   target_compile_options(octavo_sm80 PRIVATE -Xfatbin=-compress-all)
   octavo_add_kernels(octavo_sm90 "90a-real"
-    src/cuda/sm90/indexer.cu
+    src/cuda/sm90/indexer/kernel.cu
     src/cuda/sm90/instances/e2m1_bf16.cu
     src/cuda/sm90/instances/e2m1_fp8.cu
     src/cuda/sm90/instances/fp8_bf16.cu

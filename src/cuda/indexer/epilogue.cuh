@@ -14,49 +14,64 @@ namespace octavo::gpu::scoring {
 
 inline constexpr int kWarpKeys = 16;
 
+/// Where a row's scores go.
+struct alignas(16) Destination {
+  void* first;  ///< For the first key of the range.
+  Range range;
+
+  __device__ static Destination of(const ScoreStep& step, const Row& row) {
+    return {address_of(step.out, row.index, step.first_column(row.range)), row.range};
+  }
+};
+
 template <int kHeads, int kRows>
 class Epilogue {
  public:
+  /// Over this lane's heads, for each row and each of its two keys.
+  using Sums = float[kRows][2];
+
   /// Which of the warp's keys this lane stores.
   __device__ static int own_key() { return WarpLanes::index() / 4 + WarpLanes::index() % 2 * 8; }
 
   /// `weight(column)` counts through the rows' heads.
-  __device__ Epilogue(const Params& params, int group, int first_member, const auto& weight)
+  __device__ Epilogue(const Params& params, const Destination* rows, const auto& weight)
       : params_(params) {
     const int lane = WarpLanes::index();
 #pragma unroll
     for (int i = 0; i < kRows * kOwnHeads; ++i)
       weights_[i] = weight(i / 2 * 8 + lane % 4 * 2 + i % 2);
-    const int member = first_member + (kRows > 1 ? lane / 2 % 2 : 0);
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const Row row(params, group, member + 2 * i);
-      ranges_[i] = row.range;
-      firsts_[i] = address_of(params.step.out, row.index, params.step.first_column(row.range));
-    }
-    if (kRows == 1 && lane % 4 >= 2) ranges_[0].length = 0;  // Lanes 0 and 1 have the same sums.
+    for (int i = 0; i < kOwnRows; ++i) rows_[i] = rows[kRows > 1 ? 2 * i + lane / 2 % 2 : 0];
+    if (kRows == 1 && lane % 4 >= 2)
+      rows_[0].range.length = 0;  // Lanes 0 and 1 have the same sums.
   }
 
-  /// `product(i)` is an MMA's accumulator, and `unit` what it counts. `scale` is that of `key`.
-  __device__ void store(const auto& product, float unit, int key, float scale) const {
-    const int lane = WarpLanes::index();
-    float sums[kRows];
+  /// `product(i)` is an MMA's accumulator.
+  __device__ void weigh(const auto& product, Sums& sums) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      float of_key[2] = {};
+      sums[row][0] = sums[row][1] = 0;
 #pragma unroll
       for (int i = 0; i < 2 * kOwnHeads; ++i) {
         // Twice the ReLU. An addition issues at twice the rate of a maximum, and keeps a NaN.
         const float value = product(2 * row * kOwnHeads + i);
         const float weight = weights_[row * kOwnHeads + i / 4 * 2 + i % 2];
-        of_key[i / 2 % 2] = fmaf(value + fabsf(value), weight, of_key[i / 2 % 2]);
+        float& sum = sums[row][i / 2 % 2];
+        sum = fmaf(value + fabsf(value), weight, sum);
       }
-      sums[row] = trade(of_key[0], of_key[1], lane, 1);
     }
+  }
+
+  /// `unit` is what the accumulators count, and `scale` that of `key`.
+  __device__ void store(const Sums& sums, float unit, int key, float scale) const {
+    const int lane = WarpLanes::index();
+    float halves[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) halves[row] = trade(sums[row][0], sums[row][1], lane, 1);
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      const float sum = trade(sums[2 * i], sums[kRows > 1 ? 2 * i + 1 : 0], lane, 2);
-      store_score(firsts_[i], ranges_[i], key, sum * (unit / 2) * scale);
+      const float sum = trade(halves[2 * i], halves[kRows > 1 ? 2 * i + 1 : 0], lane, 2);
+      store_score(rows_[i], key, sum * (unit / 2) * scale);
     }
   }
 
@@ -72,7 +87,8 @@ class Epilogue {
   }
 
   /// It works out every type and then selects, as branches here would hold up the next MMA.
-  __device__ void store_score(void* first, Range range, int key, float score) const {
+  __device__ void store_score(const Destination& row, int key, float score) const {
+    const auto [first, range] = row;
     const auto position = static_cast<unsigned>(key - range.start);
     const auto length = static_cast<unsigned>(range.length);
     const bool is_wanted = position < length;  // Keys before the range wrap round.
@@ -89,13 +105,7 @@ class Epilogue {
 
   const Params& params_;
   float weights_[kRows * kOwnHeads];
-  Range ranges_[kOwnRows];
-  void* firsts_[kOwnRows];  ///< Where each range starts in the output.
+  Destination rows_[kOwnRows];
 };
-
-/// Padding has the weight 0.
-__device__ __forceinline__ float weight_of(const ScoreStep& step, int row, int head) {
-  return head < step.heads() ? load_float(step.queries.weights, row, head) : 0;
-}
 
 }  // namespace octavo::gpu::scoring

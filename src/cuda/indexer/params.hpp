@@ -21,6 +21,7 @@ struct Params {
   int group_rows;
   Divisor groups_per_request;
   std::int64_t column_bytes = step.out.col_stride * size_of(step.out.dtype);
+  std::uint64_t block_fraction = ~std::uint64_t{0} / step.sm_count;  ///< Of 2^64, rounded down.
 
   OCTAVO_HOST_DEVICE int groups() const {
     return step.ranges.requests() * groups_per_request.value();

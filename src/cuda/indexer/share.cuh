@@ -29,70 +29,77 @@ struct Row {
 };
 
 /// Some of one group's tiles. Tile `t` starts at key `t * kTileKeys`.
-struct Job {
+struct alignas(16) Job {
   int group;
   int first_tile;
   int tiles;
   int end;  ///< No row of the group has this key or a later one.
 };
 
-/// Every warp has its own copy, and walks through the same jobs.
+/// Each warp that wants the block's jobs walks through them with a copy of its own.
 template <int kThreads, int kMostRows>
 class Share {
  public:
   struct Shared {
     BlockScan<std::int64_t, kThreads> scan;
-    int first_group;
-    int skipped_tiles;
+    Job first_job;
   };
 
-  /// The whole block calls this.
+  /// The whole block calls this. Nothing can be loaded until it returns, so it avoids repeating
+  /// work.
   __device__ Share(const Params& params, Shared& shared) : params_(params) {
     const int per_thread = ceil_div(params.groups(), kThreads);
     const int first = static_cast<int>(threadIdx.x) * per_thread;
-    const int end = first + min(params.groups() - first, per_thread);
+    const int count = min(params.groups() - first, per_thread);
     std::int64_t own = 0;
+    Job job{};
 #pragma unroll 1
-    for (int group = first; group < end; ++group) own += whole(group).tiles;
+    for (int i = 0; i < count; ++i) {
+      job = whole(first + i);
+      own += job.tiles;
+    }
     const auto [before, total] = shared.scan.of(own);
 
-    const std::int64_t quota = ceil_div(total, gridDim.x);
+    const auto quota = static_cast<std::int64_t>(__umul64hi(total, params.block_fraction)) + 1;
     const std::int64_t start = quota * blockIdx.x;
     left_ = total - start < quota ? total - start : quota;
-    if (std::int64_t skipped = start - before; skipped >= 0 && skipped < own) {
-      int group = first;
+    if (start >= before && start < before + own) {
+      std::int64_t job_start = before + own - job.tiles;
 #pragma unroll 1
-      for (; group + 1 < end && skipped >= whole(group).tiles; ++group) {
-        skipped -= whole(group).tiles;
-      }
-      shared.first_group = group;
-      shared.skipped_tiles = static_cast<int>(skipped);
+      for (; job_start > start && job.group > first; job_start -= job.tiles)
+        job = whole(job.group - 1);
+      const int skipped = clamp_index(start - job_start, job.tiles);
+      shared.first_job = {job.group, job.first_tile + skipped, job.tiles - skipped, job.end};
     }
     __syncthreads();
-    if (left_ <= 0) return;
-    group_ = shared.first_group;
-    skipped_ = shared.skipped_tiles;
+    if (left_ > 0) take(shared.first_job);
   }
 
+  /// It has no tiles once the block's share is done.
+  __device__ const Job& job() const { return job_; }
+
   /// A whole warp calls this. Each lane looks at a group, so that empty ones pass quickly.
-  __device__ bool next(Job& job) {
-    for (; left_ > 0 && group_ < params_.groups(); group_ += WarpLanes::kCount) {
-      const Job own = whole(group_ + min(WarpLanes::index(), params_.groups() - 1 - group_));
+  __device__ void advance() {
+    job_.tiles = 0;
+    const int groups = params_.groups();
+    for (int group = job_.group + 1; left_ > 0 && group < groups; group += WarpLanes::kCount) {
+      const Job own = whole(group + min(WarpLanes::index(), groups - 1 - group));
       const unsigned busy = WarpLanes::ballot(own.tiles > 0);
       if (busy == 0) continue;
       const int lane = __ffs(static_cast<int>(busy)) - 1;
-      job = {group_ + lane, WarpLanes::from(lane, own.first_tile) + skipped_,
-             clamp_index(left_, WarpLanes::from(lane, own.tiles) - skipped_),
-             WarpLanes::from(lane, own.end)};
-      group_ = job.group + 1;
-      skipped_ = 0;
-      left_ -= job.tiles;
-      return true;
+      take({group + lane, WarpLanes::from(lane, own.first_tile), WarpLanes::from(lane, own.tiles),
+            WarpLanes::from(lane, own.end)});
+      return;
     }
-    return false;
   }
 
  private:
+  __device__ void take(const Job& job) {
+    job_ = job;
+    job_.tiles = clamp_index(left_, job.tiles);
+    left_ -= job_.tiles;
+  }
+
   /// From the first key that any of the group's rows has, to the last.
   __device__ Job whole(int group) const {
     int start = kMostKeys;
@@ -110,9 +117,8 @@ class Share {
   }
 
   const Params& params_;
-  int group_ = 0;
-  int skipped_ = 0;
-  std::int64_t left_;
+  Job job_{};
+  std::int64_t left_;  ///< The tiles that follow the job's.
 };
 
 }  // namespace octavo::gpu::scoring

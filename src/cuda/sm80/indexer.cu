@@ -105,16 +105,19 @@ __device__ __forceinline__ void score_job(const Params& params, const Job& job, 
 
   Strip upcoming = Strip::load(step.keys, row, key);
   const Query<kHeads> query(step, row.index);
-  const Epilogue<kHeads, 1> epilogue(params, job.group, member,
-                                     [&](int head) { return weight_of(step, row.index, head); });
+  const Destination destination = Destination::of(step, row);
+  const Epilogue<kHeads, 1> epilogue(params, &destination, [&](int head) {
+    return head < step.heads() ? load_float(step.queries.weights, row.index, head) : 0;
+  });
 #pragma unroll 1
   for (; key < end; key += stride) {
     const Strip strip = upcoming;
     if (key + stride < end) upcoming = Strip::load(step.keys, row, key + stride);
     typename Query<kHeads>::Products products = {};
     query.multiply(strip, products);
-    epilogue.store([&](int i) { return products[i / 4][i % 4]; }, sm80::kSumsFactor,
-                   key + epilogue.own_key(), strip.scale);
+    typename Epilogue<kHeads, 1>::Sums sums;
+    epilogue.weigh([&](int i) { return products[i / 4][i % 4]; }, sums);
+    epilogue.store(sums, sm80::kSumsFactor, key + epilogue.own_key(), strip.scale);
   }
 }
 
@@ -126,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 1) score_keys(const __grid_constant_
   ptx::admit_next_grid();
   BlockShare share(params, shared);
   const int warp = WarpLanes::from(0, static_cast<int>(threadIdx.x / WarpLanes::kCount));
-  for (Job job{}; share.next(job);) score_job<kHeads>(params, job, warp);
+  for (; share.job().tiles > 0; share.advance()) score_job<kHeads>(params, share.job(), warp);
 }
 
 }  // namespace

@@ -93,7 +93,7 @@ class Ranking {
     shared_.bins[place] = {};
     int sum = 0;
 #pragma unroll
-    for (int i = 0; i < kOwnBins; ++i) sum += own.values[i];
+    for (const int count : own.values) sum += count;
     wanted -= scan(sum).before;
     if (wanted > 0 && wanted <= sum) {
       Boundary boundary{};

@@ -1,0 +1,81 @@
+// A warpgroup that scores every other tile of its block's jobs.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/indexer/shared.cuh"
+
+namespace octavo::gpu::scoring {
+
+template <int kHeads, int kColumns>
+class Consumer {
+ public:
+  __device__ Consumer(Shared<kHeads, kColumns>& shared, const sm90::Thread& thread)
+      : shared_(shared),
+        index_(thread.warpgroup()),
+        own_key_(thread.warp % sm90::kWarpsPerGroup * kWarpKeys + Finish::own_key()) {}
+
+  __device__ void run(const Params& params) {
+    for (Position<2> buffer;; buffer.advance()) {
+      shared_.buffers.wait_until_full(buffer);
+      // The shuffle proves the count uniform, and with it the stages' addresses.
+      const int tiles = WarpLanes::from(0, shared_.briefs[buffer.index].job.tiles);
+      if (tiles == 0) return;
+      if (tile_ < tiles) score_job(params, buffer.index, tiles);
+      ptx::arrive(&shared_.buffers.empty[buffer.index]);
+      tile_ -= tiles;
+    }
+  }
+
+ private:
+  using Finish = Epilogue<kHeads, kColumns / kHeads>;
+  using Products = float[kColumns / 2];
+
+  /// A tile's shuffles and stores need no accumulators, so they wait until the next multiplies.
+  __device__ void score_job(const Params& params, int buffer, int tiles) {
+    const auto& brief = shared_.briefs[buffer];
+    const Finish epilogue(params, brief.rows, [&](int column) { return brief.weights[column]; });
+    const ptx::WgmmaOperand heads(shared_.queries[buffer]);
+    const int first_key = brief.job.first_tile * kTileKeys + own_key_;
+    typename Finish::Sums sums = {};
+    float scale = 0;
+    const auto store_previous = [&] {
+      epilogue.store(sums, 1, first_key + (tile_ - kConsumers) * kTileKeys, scale);
+    };
+#pragma unroll 1
+    for (; tile_ < tiles; tile_ += kConsumers, stage_.advance(kConsumers)) {
+      Products products;
+      start_multiplying(products, heads);
+      // The branch also keeps ptxas from putting the shuffles between the wgmmas.
+      if (tile_ >= kConsumers) store_previous();
+      scale = shared_.scales[stage_.index][own_key_];
+      ptx::wgmma_wait<0>(products);
+      ptx::arrive(&shared_.stages.empty[stage_.index]);
+      epilogue.weigh([&](int i) { return products[i]; }, sums);
+    }
+    store_previous();
+  }
+
+  __device__ void start_multiplying(Products& products, ptx::WgmmaOperand heads) {
+    shared_.stages.wait_until_full(stage_);
+    const ptx::WgmmaOperand codes(shared_.keys[stage_.index]);
+    // Multiplying at once, both would finish together, and the tensor cores would then idle.
+    ptx::wait(&shared_.turns[index_], turn_);
+    turn_ ^= 1;
+    ptx::wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < kMostWidth; k += 32) ptx::wgmma_fp8(products, codes + k, heads + k, k > 0);
+    ptx::wgmma_commit();
+    ptx::arrive(&shared_.turns[1 - index_]);
+  }
+
+  Shared<kHeads, kColumns>& shared_;
+  int index_;
+  int own_key_;
+  int tile_ = index_;  ///< The next, counted from the start of the job.
+  Position<kStages> stage_{index_};
+  std::uint32_t turn_ = index_ == 0 ? 1 : 0;  ///< The first goes without waiting.
+};
+
+}  // namespace octavo::gpu::scoring

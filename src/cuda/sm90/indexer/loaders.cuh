@@ -1,0 +1,107 @@
+// The warps that bring keys and queries to shared memory. Each walks through the block's jobs.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/copy.cuh"
+#include "cuda/sm90/indexer/shared.cuh"
+
+namespace octavo::gpu::scoring {
+
+inline constexpr int kHalfTile = kTileKeys / 2;
+
+/// One thread calls this for an empty stage. `second` matters only if a box is half a tile.
+__device__ __forceinline__ void load_tile(auto& shared, const Sm90Params& params, int stage,
+                                          Slot first, Slot second, std::uint64_t policy) {
+  ptx::Barrier* const full = &shared.stages.full[stage];
+  const auto load_box = [&](Slot slot, int key) {
+    ptx::load_box(&shared.keys[stage][key * kMostWidth], {&params.codes, slot.key, 0, slot.page},
+                  full, policy);
+    ptx::load_box(&shared.scales[stage][key], {&params.scales, slot.page, slot.key}, full, policy);
+  };
+  ptx::fence_async_proxy();  // The scales were read with plain loads.
+  ptx::arrive_expecting(full, sizeof shared.keys[0] + sizeof shared.scales[0]);
+  load_box(first, 0);
+  if (params.box_keys == kHalfTile) load_box(second, kHalfTile);
+}
+
+/// Streams one consumer's tiles. A single warp could not issue both's as fast as memory delivers.
+__device__ __forceinline__ void load_keys(auto& shared, const Sm90Params& params, auto share,
+                                          int consumer, int lane) {
+  // A page is read once if its request is one group. Otherwise other blocks want it too.
+  const std::uint64_t policy = ptx::cache_policy(params.groups_per_request.value() == 1);
+  Position<kStages> stage{consumer};
+  for (int tile = consumer; share.job().tiles > 0; tile -= share.job().tiles, share.advance()) {
+    const Job& job = share.job();
+    const int request = params.groups_per_request.quotient(job.group);
+    while (tile < job.tiles) {
+      // Each lane looks up half a tile. A box that no row has repeats the last that some row has.
+      const int own_tile = job.first_tile + tile + (lane >> 1) * kConsumers;
+      const int key = own_tile * kTileKeys + (lane & 1) * kHalfTile;
+      const Slot own = params.step.keys.find(request, min(key, (job.end - 1) & -params.box_keys));
+      const auto slot_of = [&](int half) {
+        return Slot{WarpLanes::from(half, own.page), WarpLanes::from(half, own.key)};
+      };
+#pragma unroll 1
+      for (int half = 0; half < WarpLanes::kCount && tile < job.tiles; half += 2) {
+        const Slot first = slot_of(half);
+        const Slot second = slot_of(half + 1);
+        shared.stages.wait_until_empty(stage);
+        if (ptx::elect_one()) load_tile(shared, params, stage.index, first, second, policy);
+        stage.advance(kConsumers);
+        tile += kConsumers;
+      }
+    }
+  }
+}
+
+/// Lane `i` has the index of the group's row `i`. Padding gets the weight 0.
+template <int kHeads, int kColumns>
+__device__ __forceinline__ void load_weights(float (&columns)[kColumns], const ScoreStep& step,
+                                             int own_row, int lane) {
+  constexpr int kLanes = WarpLanes::kCount;
+  const auto head_of = [&](int i) { return i * kLanes % kHeads + lane; };
+  // The type is chosen once, so that no branch keeps the loads from being in flight together.
+  with_float_type(step.queries.weights.dtype, [&]<class T>(T) {
+    T own[kColumns / kLanes];
+#pragma unroll
+    for (int i = 0; i < kColumns / kLanes; ++i) {
+      const int row = WarpLanes::from(i * kLanes / kHeads, own_row);
+      own[i] = *element<T>(step.queries.weights, row, min(head_of(i), step.heads() - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns / kLanes; ++i) {
+      columns[i * kLanes + lane] = head_of(i) < step.heads() ? static_cast<float>(own[i]) : 0;
+    }
+  });
+}
+
+/// Fills the spare buffer for the next job.
+template <int kHeads, int kColumns>
+__device__ __forceinline__ void load_queries(Shared<kHeads, kColumns>& shared,
+                                             const Sm90Params& params, auto share, int lane) {
+  constexpr int kRows = kColumns / kHeads;
+  const std::uint64_t policy = ptx::cache_policy(false);
+  for (Position<2> buffer;; buffer.advance(), share.advance()) {
+    ptx::Barrier* const full = &shared.buffers.full[buffer.index];
+    auto& brief = shared.briefs[buffer.index];
+    shared.buffers.wait_until_empty(buffer);
+    if (lane == 0) brief.job = share.job();
+    if (share.job().tiles == 0) {
+      ptx::arrive(full);
+      return;
+    }
+    const int member = lane & (kRows - 1);
+    const Row row(params, share.job().group, member);
+    if (lane == member) {
+      ptx::expect(full, kHeads * kMostWidth);
+      ptx::load_box(&shared.queries[buffer.index][member * kHeads * kMostWidth],
+                    {&params.queries, 0, 0, row.index}, full, policy);
+      brief.rows[member] = Destination::of(params.step, row);
+    }
+    load_weights<kHeads>(brief.weights, params.step, row.index, lane);
+    ptx::arrive(full);
+  }
+}
+
+}  // namespace octavo::gpu::scoring
