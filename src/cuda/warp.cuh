@@ -19,6 +19,11 @@ __device__ __forceinline__ const T* kept(const T* pointer) {
   return reinterpret_cast<const T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// The warp's index in its block. The shuffle lets the compiler keep it in a uniform register.
+__device__ __forceinline__ int uniform_warp() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
+}
+
 /// The device's counterpart of `plan::OneLane`. The whole warp takes part in every call.
 struct WarpLanes {
   static constexpr int kCount = 32;

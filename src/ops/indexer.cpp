@@ -67,12 +67,6 @@ Target aim(ScoreStep& step, int max_sms, const Context& context) {
   return target;
 }
 
-/// Rows that are too few to occupy every SM are each shared by a cluster.
-int blocks_per_row(int rows, const Target& target) {
-  if (target.backend != Backend::sm90) return 1;
-  return std::clamp(target.sm_count / rows, 1, kMaxCluster);
-}
-
 }  // namespace
 
 void score(const Queries& queries, const Keys& keys, const Matrix& out, const ScoreOptions& options,
@@ -116,8 +110,7 @@ void select(const Queries& queries, const Keys& keys, const Matrix& out,
   for (int first = 0, count = 0; first < rows; first += count) {
     count = std::min(batches.rows(), rows - first);
     ScoreStep scoring = whole.slice(first, count);
-    const SelectStep selecting{whole.out, scoring.ranges, slice_rows(out, first, count),
-                               blocks_per_row(count, target)};
+    const SelectStep selecting{whole.out, scoring.ranges, slice_rows(out, first, count), target};
     scoring.ranges.skipped = selecting.k();
     if (selecting.follows_scoring()) ops::run_step(scoring, target, context);
     ops::run_step(selecting, target, context);

@@ -40,6 +40,10 @@ struct Target {
     return max_sms > 0 && max_sms < sm_count ? max_sms : sm_count;
   }
 
+  /// A block that asks for this much shared memory has no second one like it on its SM. Blocks that
+  /// start during the preceding kernel would otherwise crowd onto the first SMs to come free.
+  int bytes_to_be_alone() const { return shared_bytes / 2; }
+
   bool operator==(const Target&) const = default;
 };
 

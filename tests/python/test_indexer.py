@@ -190,19 +190,21 @@ def test_selection_is_exact_on_hard_scores(device, kind, count, k):
     assert torch.equal(rows.select(device, k), rows.expected_best(k))
 
 
-@pytest.mark.parametrize("kind", ["normal", "two values", "rising"])
-@pytest.mark.parametrize("count", [3, 25, 40, 60, 140])
+@pytest.mark.parametrize("kind", ["normal", "two values", "rising", "sampled", "hidden"])
+@pytest.mark.parametrize("count", [7, 25, 60, 70, 140])
 def test_long_rows_beside_short_ones(device, kind, count):
     """The fewer the rows, the more blocks share each. Their parts end anywhere in a quad."""
-    ends = [30_011, 100, 8192, 8193, 0, 16_385, 1025]
-    rows = with_scores(HARD_SCORES[kind](max(ends)), [ends[row % 7] for row in range(count)])
-    assert torch.equal(rows.select(device, 500), rows.expected_best(500))
+    ends = [65_536, 100, 8192, 8193, 0, 16_385, 33_003] + [1025] * (count - 7)
+    rows = with_scores(HARD_SCORES[kind](max(ends)), ends)
+    for most in (None, 8192):
+        got = rows.select(device, 500, max_length=most)
+        assert torch.equal(got, rows.expected_best(500, most))
 
 
-@pytest.mark.parametrize("kind", ["normal", "equal"])
-@pytest.mark.parametrize("k", [1, 2048])
-def test_a_row_too_long_for_the_usual_sample(device, kind, k):
-    rows = with_scores(HARD_SCORES[kind](300_001))
+@pytest.mark.parametrize("kind", ["normal", "equal", "rising", "sampled", "hidden"])
+@pytest.mark.parametrize(("count", "k"), [(140_001, 2048), (140_001, 8192), (530_002, 1)])
+def test_a_row_that_even_a_cluster_must_sample(device, kind, count, k):
+    rows = with_scores(HARD_SCORES[kind](count))
     assert torch.equal(rows.select(device, k), rows.expected_best(k))
 
 

@@ -88,4 +88,13 @@ __device__ __forceinline__ void send(float4* place, float4 values, std::uint64_t
       : "memory");
 }
 
+/// The same for one word.
+__device__ __forceinline__ void send(int* place, int value, std::uint64_t* barrier, int rank) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          peer_address(place, rank)),
+      "r"(value), "r"(peer_address(barrier, rank))
+      : "memory");
+}
+
 }  // namespace octavo::gpu::ptx

@@ -51,7 +51,7 @@ struct SelectStep {
   ConstMatrix merits;
   Ranges ranges;
   Matrix out;
-  int blocks_per_row = 1;  ///< The cluster that shares a long row.
+  Target target;
 
   OCTAVO_HOST_DEVICE int k() const { return static_cast<int>(out.cols); }
   OCTAVO_HOST_DEVICE bool follows_scoring() const { return ranges.max_length > k(); }

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "cuda/ptx/grid.cuh"
 #include "cuda/warp.cuh"
 #include "numeric/integer.hpp"
 
@@ -12,10 +11,16 @@ namespace octavo::gpu::selection {
 using Merit = std::uint32_t;
 using Quad = Pack<Merit, 4>;
 
-inline constexpr int kThreads = 256;
-inline constexpr int kOwn = 32;  ///< A thread's part of a chunk.
-inline constexpr int kChunk = kThreads * kOwn;
 inline constexpr Merit kPadding = 0;  ///< Lower than any score's, and than any cutoff.
+
+/// Each thread holds `kOwn` merits, and all of them together are a *chunk*.
+template <int kBlockThreads, int kOwnMerits, int kMostRegisters>
+struct BlockShape {
+  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kOwn = kOwnMerits;
+  static constexpr int kChunk = kThreads * kOwn;
+  static constexpr int kRegisters = kMostRegisters;
+};
 
 __device__ __forceinline__ int thread() { return static_cast<int>(threadIdx.x); }
 
@@ -32,19 +37,39 @@ struct Marks {
 
   __device__ int count() const { return __popc(bits); }
 
+  /// Of the `nth` marked entry, counting from 1.
+  __device__ int index_of(int nth) const {
+    int bit = 0;
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) {
+      if (__popc(bits & ((1U << (bit + step)) - 1)) < nth) bit += step;
+    }
+    return first + bit;
+  }
+
   /// Calls `visit(place, index)` for each marked entry, with places that count on from `place`.
+  /// Finding a bit is slow, and a batch finds several at once. It ends by repeating the last call.
+  template <int kBatch>
   __device__ void for_each(int place, const auto& visit) const {
-    place += count();
-    // Downwards, as the highest bit takes one instruction to find and the lowest two.
-    for (std::uint32_t left = bits; left != 0;) {
-      const int bit = 31 - __clz(static_cast<int>(left));
-      left ^= 1U << bit;
-      visit(--place, first + bit);
+    std::uint32_t left = bits;
+#pragma unroll 1
+    for (bool has_more = left != 0; has_more;) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const std::uint32_t rest = left & (left - 1);
+        visit(place, first + 31 - __clz(static_cast<int>(left ^ rest)));
+        has_more = rest != 0;
+        left = has_more ? rest : left;
+        place += has_more ? 1 : 0;
+      }
     }
   }
 };
 
-/// The whole block makes every call. Entries that fit in one chunk are read only once.
+enum class Extent : bool { one_chunk, any };
+
+/// The whole block makes every call. Entries of one chunk are read only once.
+template <class Shape, Extent kExtent>
 class Entries {
  public:
   /// Those from `first`, which is a multiple of four, up to `end`. The last quad is read whole.
@@ -56,23 +81,19 @@ class Entries {
 
   /// In no order, and with some padding.
   __device__ void for_each_merit(const auto& visit) {
-    for (int chunk = first_; chunk < end_; chunk += kChunk) {
-      if (chunk != held_) load(chunk);
-      if (warp_entries() <= 0) continue;
+    walk(
+        [&] {
+          if (warp_entries() <= 0) return;
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) visit(merit(i));
-    }
+          for (int i = 0; i < kOwn; ++i) visit(merit(i));
+        },
+        [] {});
   }
 
-  /// Calls `visit(marks)` for each chunk in turn, while the next is on its way.
+  /// Calls `visit(marks)` for each chunk in turn.
   __device__ void mark_chunks(const auto& mark, const auto& visit) {
-    if (held_ != first_) load(first_);
-    for (bool is_last = false; !is_last;) {
-      const Marks marks{warp_entries() > 0 ? mark() : 0, first_marked()};
-      is_last = end_ - held_ <= kChunk;
-      if (!is_last) load(held_ + kChunk);
-      visit(marks);
-    }
+    Marks marks{};
+    walk([&] { marks = {warp_entries() > 0 ? mark() : 0, first_marked()}; }, [&] { visit(marks); });
   }
 
   __device__ std::uint32_t reaching(const Cutoff& cutoff) const {
@@ -89,18 +110,29 @@ class Entries {
   }
 
  private:
-  // A team of lanes loads neighbouring quads, and so each lane gets one quad of each lane's marks.
-  static constexpr int kTeam = kOwn / 4;
+  static constexpr int kOwn = Shape::kOwn;
+  static constexpr int kChunk = Shape::kChunk;
+  // A squad of lanes loads neighbouring quads, so each lane gets one quad of each lane's marks.
+  static constexpr int kSquad = kOwn / 4;
   static constexpr int kWarpEntries = WarpLanes::kCount * kOwn;
 
-  __device__ static int member() { return static_cast<int>(threadIdx.x % kTeam); }
+  __device__ static int member() { return static_cast<int>(threadIdx.x % kSquad); }
 
   __device__ Merit merit(int i) const { return own_[i / 4].values[i % 4]; }
   __device__ int first_marked() const { return held_ + kOwn * thread(); }
 
   /// From the start of this warp's part of the chunk.
-  __device__ int warp_entries() const {
-    return end_ - held_ - static_cast<int>(threadIdx.x / WarpLanes::kCount) * kWarpEntries;
+  __device__ int warp_entries() const { return end_ - held_ - warp_ * kWarpEntries; }
+
+  /// For each chunk, `use` has its merits, and `finish` runs while the next is on its way.
+  __device__ void walk(const auto& use, const auto& finish) {
+    if (kExtent == Extent::any && held_ != first_) load(first_);
+    for (bool is_last = false; !is_last;) {
+      use();
+      is_last = kExtent == Extent::one_chunk || end_ - held_ <= kChunk;
+      if (!is_last) load(held_ + kChunk);
+      finish();
+    }
   }
 
   __device__ void load(int chunk) {
@@ -109,21 +141,20 @@ class Entries {
     const Quad* const quads = quads_ + std::int64_t{first >> 2} * spacing_;
     if (warp_entries() >= kWarpEntries) {
 #pragma unroll
-      for (int i = 0; i < kTeam; ++i) own_[i] = quads[std::int64_t{i * kTeam} * spacing_];
-    } else if (warp_entries() > 0) {
-      const int left = end_ - first;
+      for (int i = 0; i < kSquad; ++i) own_[i] = quads[std::int64_t{i * kSquad} * spacing_];
+      return;
+    }
+    const int left = end_ - first;
 #pragma unroll
-      for (int i = 0; i < kTeam; ++i) {
-        if (i * kOwn < left) own_[i] = quads[std::int64_t{i * kTeam} * spacing_];
-      }
+    for (int i = 0; i < kSquad; ++i) {
+      own_[i] = {kPadding, kPadding, kPadding, kPadding};
+      if (i * kOwn < left) own_[i] = quads[std::int64_t{i * kSquad} * spacing_];
+    }
+    if (warp_entries() > 0) {  // The last quad may hold anything beyond the end.
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
-        if (i / 4 * kOwn + i % 4 >= left) own_[i / 4].values[i % 4] = kPadding;
+        if (i % 4 > 0 && i / 4 * kOwn + i % 4 >= left) own_[i / 4].values[i % 4] = kPadding;
       }
-    }
-    // A line for each thread, two chunks ahead, keeps memory busy while this one is worked on.
-    if (const int ahead = first_marked() + 2 * kChunk; ahead < end_) {
-      ptx::prefetch_to_l2(quads_ + (ahead >> 2));
     }
   }
 
@@ -137,9 +168,9 @@ class Entries {
     for (int i = 0; i < kOwn; ++i) {
       if (holds(merit(i))) bits |= 1U << i;
     }
-    // The team transposes its square of nibbles.
+    // The squad transposes its square of nibbles.
 #pragma unroll
-    for (int distance = kTeam / 2; distance > 0; distance /= 2) {
+    for (int distance = kSquad / 2; distance > 0; distance /= 2) {
       const std::uint32_t low = ~0U / ((1U << 4 * distance) + 1);
       const std::uint32_t other = __shfl_xor_sync(kAllLanes, bits, distance);
       bits = (member() & distance) == 0 ? (bits & low) | (other & low) << 4 * distance
@@ -152,8 +183,9 @@ class Entries {
   int first_;
   int end_;
   int spacing_;
+  int warp_ = uniform_warp();
   int held_;  ///< Where the chunk in `own_` starts.
-  Quad own_[kTeam];
+  Quad own_[kSquad];
 };
 
 }  // namespace octavo::gpu::selection

@@ -1,15 +1,10 @@
-// Each row's best k merits, exactly.
-//
-// A short row is ranked in a block's registers. A long one is read once, by a block or a cluster: a
-// sample gives a cutoff that a few more than k entries should reach, and those candidates are then
-// ranked like a short row. Should the sample mislead, one block ranks the row where it lies.
-#include <cmath>
-#include <cstdint>
+// Each row's best k merits, exactly, with a block or a cluster to a row.
+#include <algorithm>
+#include <cstddef>
+#include <type_traits>
 
 #include "cuda/backend.hpp"
-#include "cuda/indexer/select/candidates.cuh"
-#include "cuda/indexer/select/ranking.cuh"
-#include "cuda/ptx/async_load.cuh"
+#include "cuda/indexer/select/row.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
 
@@ -19,104 +14,87 @@ namespace {
 
 using indexer::SelectStep;
 
-static_assert(indexer::kMostSelected <= kMostCandidates);
+/// Few threads spend the least on each row, and three such blocks fit on an SM. It joins no team.
+using Thrifty = BlockShape<256, 32, 80>;
+/// More threads finish a row sooner, and two such blocks fit.
+using Quick = BlockShape<512, 16, 64>;
+/// It holds twice as many merits. No second one fits beside it, but the smallest scoring block
+/// does.
+using Roomy = BlockShape<512, 32, 72>;
 
 struct Params {
   SelectStep step;
   Divisor blocks_per_row;
 };
 
+template <class Shape>
 struct Shared {
   Candidates candidates;
-  Ranking::Shared ranking;
-  Pool pool;
+  Row row;
+  Ranking<Shape>::Shared ranking;
+  Ranking<Shape>::Team::Shared team;  ///< Only clusters are given room for it.
 };
 
-struct Row {
-  const Merit* merits;
-  int length;
-};
-
-/// A cutoff that at least `k` of a long row's entries are very likely to reach, and not many more.
-__device__ __forceinline__ Cutoff estimate_cutoff(Ranking& ranking, const Row& row, int k) {
-  // One quad in 32, but no fewer than a quarter of a chunk's and no more than a chunk's.
-  const int spacing = max(min(row.length / 2048, 32), ceil_div(row.length, kChunk));
-  const int count = row.length / (4 * spacing) * 4;
-  Entries sample(row.merits, 0, count, spacing);
-  // Six standard deviations are three if a quad's neighbours always agree.
-  const float expected = __fdividef(static_cast<float>(k), static_cast<float>(spacing));
-  const int wanted = min(static_cast<int>(expected + 6 * expected * rsqrtf(expected)) + 4, count);
-  // A few more candidates cost less than another pass.
-  const int slack = max(kMostCandidates / spacing - wanted, 0) / 4;
-  Cutoff cutoff = ranking.cutoff_for(sample, wanted, slack);
-  if (cutoff.last_tie < count) cutoff.last_tie = cutoff.last_tie / 4 * 4 * spacing + 3;
-  return cutoff;
-}
-
-/// Collects those of block `rank`'s part of the row, and counts them.
-__device__ __forceinline__ int collect(Candidates& candidates, Ranking& ranking, const Row& row,
-                                       int k, int rank, const Divisor& blocks) {
-  const int part = round_up(blocks.quotient(row.length) + 1, WarpLanes::kCount);
-  const Cutoff cutoff = estimate_cutoff(ranking, row, k);
-  Entries entries(row.merits, rank * part, min((rank + 1) * part, row.length));
-  const int count = ranking.list(entries, cutoff, kMostCandidates, [&](int place, int position) {
-    candidates.positions[place] = position;
-    // Registers cannot be indexed, and the line is still in cache.
-    ptx::load_word(&candidates.merits[place], row.merits + position);
-  });
-  ptx::commit_loads();
-  ptx::wait_for_loads_but<0>(0);
-  __syncthreads();
-  return count;
-}
-
-__device__ __forceinline__ void write(const Matrix& out, int row, const auto& position_at) {
-  int* const first = element<int>(out, row, 0);
-#pragma unroll 4
-  for (int i = thread(); i < static_cast<int>(out.cols); i += kThreads) {
-    first[i * out.col_stride] = position_at(i);
-  }
-}
-
-__global__ void __launch_bounds__(kThreads, 3) select_best(const __grid_constant__ Params params) {
+template <class Shape>
+__global__ void __maxnreg__(Shape::kRegisters) select_best(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) std::byte memory[];
-  Shared& shared = *ptx::shared_pointer<Shared>(kept(ptx::shared_address(memory)));
-  Candidates& candidates = shared.candidates;
+  auto& shared = *ptx::shared_pointer<Shared<Shape>>(kept(ptx::shared_address(memory)));
   const SelectStep& step = params.step;
-  const int k = step.k();
-  const int blocks = params.blocks_per_row.value();
-  const int index = params.blocks_per_row.quotient(static_cast<int>(blockIdx.x));
-  const int rank = params.blocks_per_row.remainder(static_cast<int>(blockIdx.x));
-  Ranking ranking(shared.ranking);
-  if (blocks > 1) shared.pool.init(blocks);
+  const Divisor& blocks = params.blocks_per_row;
+  const int index = blocks.quotient(static_cast<int>(blockIdx.x));
+  const int rank = blocks.remainder(static_cast<int>(blockIdx.x));
+  ptx::warm_parameters(params);
 
   // A scoring kernel has waited for the ranges before it lets this one start.
   if (!step.follows_scoring()) ptx::wait_for_prior_grid();
-  const Row row{element<Merit>(step.merits, index, 0), step.ranges.of_row(index).length};
+  const int length = step.ranges.of_row(index).length;
+  const bool has_peers = kHasClusters && !std::is_same_v<Shape, Thrifty> && blocks.value() > 1;
+  if (has_peers) shared.team.init(rank, blocks.value());
+  // Agreeing with others would take longer than ranking a chunk alone.
+  const bool is_shared = has_peers && length > Shape::kChunk;
+  if (thread() == 0) {
+    const int quota =
+        is_shared ? round_up(blocks.quotient(length - 1) + 1, WarpLanes::kCount) : length;
+    shared.row = {.merits = element<Merit>(step.merits, index, 0),
+                  .out = element<int>(step.out, index, 0),
+                  .out_stride = step.out.col_stride,
+                  .length = length,
+                  .k = step.k(),
+                  .part = {rank * quota, min(quota, length - rank * quota)},
+                  .takes_sample = quota > Shape::kChunk};
+  }
+  Ranking<Shape> ranking(shared.ranking);
+  typename Ranking<Shape>::Team team(shared.team, !is_shared);
+  __syncthreads();
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
 
-  Tally tally{};
-  if (row.length > kChunk) {
-    const int count = collect(candidates, ranking, row, k, rank, params.blocks_per_row);
-    tally = blocks > 1 ? shared.pool.join(candidates, count, rank, blocks) : Tally{count, count};
+  if (rank > 0 && !is_shared) return;
+  if (length <= step.k()) {
+    shared.row.template write<Shape>(0, step.k(), [&](int i) { return i < length ? i : -1; });
+  } else {
+    select_from(shared.row, shared.candidates, ranking, team);
   }
-  if (rank > 0) return;
-  if (row.length <= k) {
-    write(step.out, index, [&](int i) { return i < row.length ? i : -1; });
-    return;
-  }
+}
 
-  const bool has_candidates = tally.candidates >= k && tally.entries <= kMostCandidates;
-  Entries entries(has_candidates ? candidates.merits : row.merits, 0,
-                  has_candidates ? tally.entries : row.length);
-  // The merits are in registers by then, so their memory is free.
-  int* const best = reinterpret_cast<int*>(candidates.merits);
-  ranking.list(entries, ranking.cutoff_for(entries, k, 0), k,
-               [&](int place, int entry) { best[place] = entry; });
-  __syncthreads();
-  write(step.out, index,
-        [&](int i) { return has_candidates ? candidates.positions[best[i]] : best[i]; });
+template <class Shape>
+void start(const SelectStep& step, int blocks_per_row, int least_bytes, const Context& context) {
+  const int team_bytes = sizeof(Shared<Shape>::team);
+  const int bytes = static_cast<int>(sizeof(Shared<Shape>)) - (blocks_per_row > 1 ? 0 : team_bytes);
+  launch<select_best<Shape>>(Params{step, Divisor(blocks_per_row)},
+                             {.blocks = step.ranges.rows() * blocks_per_row,
+                              .threads = Shape::kThreads,
+                              .cluster = blocks_per_row,
+                              .shared_bytes = std::max(bytes, least_bytes)},
+                             DeviceScope(context.device_index), context.stream);
+}
+
+/// The largest cluster that every row can have at once.
+int blocks_per_row(const SelectStep& step) {
+  if (step.target.backend != Backend::sm90 || step.ranges.max_length <= Quick::kChunk) return 1;
+  int blocks = kMaxCluster;
+  while (blocks > 1 && step.target.clusters.at(blocks - 1) < step.ranges.rows()) --blocks;
+  return blocks;
 }
 
 }  // namespace
@@ -124,13 +102,15 @@ __global__ void __launch_bounds__(kThreads, 3) select_best(const __grid_constant
 
 void run(const indexer::SelectStep& step, const Context& context) {
   using namespace selection;
-  const int blocks = step.ranges.max_length > kChunk ? step.blocks_per_row : 1;
-  launch<select_best>(Params{step, Divisor(blocks)},
-                      {.blocks = step.ranges.rows() * blocks,
-                       .threads = kThreads,
-                       .cluster = blocks,
-                       .shared_bytes = sizeof(Shared)},
-                      DeviceScope(context.device_index), context.stream);
+  const int blocks = blocks_per_row(step);
+  const bool is_short = step.ranges.max_length <= blocks * Quick::kChunk;
+  if (step.ranges.rows() > step.target.sm_count) {
+    (is_short ? start<Thrifty> : start<Quick>)(step, 1, 0, context);
+  } else if (is_short) {
+    start<Quick>(step, blocks, step.target.bytes_to_be_alone(), context);
+  } else {
+    start<Roomy>(step, blocks, 0, context);
+  }
 }
 
 }  // namespace octavo::gpu
