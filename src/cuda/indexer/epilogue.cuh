@@ -1,49 +1,45 @@
 // From a warp's products, of 16 keys by some rows' heads, to their scores in memory.
 //
-// In each eight columns of an MMA, a lane has two heads of keys `lane / 4` and `lane / 4 + 8`. It
-// adds up its own heads, and then four lanes trade halves of their sums, until each has one key.
-// Every kernel adds in this order, so a score does not depend on the rows that are scored with it.
+// In each eight columns of an MMA, a lane has two neighbours, for keys `lane / 4` and `lane / 4 +
+// 8`. A score is always added up as (q0 + q1) + (q2 + q3), where *quarter* q has the heads 2q and
+// 2q + 1 of every eight, in rising order. So it does not depend on the rows that are scored with
+// it.
 #pragma once
 
-#include <cstdint>
+#include <type_traits>
 
-#include "cuda/indexer/share.cuh"
-#include "cuda/ptx/store.cuh"
+#include "cuda/indexer/destination.cuh"
 
 namespace octavo::gpu::scoring {
 
 inline constexpr int kWarpKeys = 16;
+inline constexpr int kQuarters = 4;
 
-/// Where a row's scores go.
-struct alignas(16) Destination {
-  void* first;  ///< For the first key of the range.
-  Range range;
+/// Adds twice the weighted ReLU. An addition issues at twice the rate of a maximum, and keeps a
+/// NaN.
+__device__ __forceinline__ void add_head(float& sum, float product, float weight) {
+  sum = fmaf(product + fabsf(product), weight, sum);
+}
 
-  __device__ static Destination of(const ScoreStep& step, const Row& row) {
-    return {address_of(step.out, row.index, step.first_column(row.range)), row.range};
-  }
-};
-
+/// For one row or two, whose heads are the columns in order. A lane adds up a quarter of each, and
+/// then four lanes trade halves of their sums, until each has one key.
 template <int kHeads, int kRows>
-class Epilogue {
+class TradingEpilogue {
  public:
-  /// Over this lane's heads, for each row and each of its two keys.
+  static constexpr int kOwnKeys = 1;
   using Sums = float[kRows][2];
 
   /// Which of the warp's keys this lane stores.
   __device__ static int own_key() { return WarpLanes::index() / 4 + WarpLanes::index() % 2 * 8; }
 
-  /// `weight(column)` counts through the rows' heads.
-  __device__ Epilogue(const Params& params, const Destination* rows, const auto& weight)
-      : params_(params) {
-    const int lane = WarpLanes::index();
+  __device__ TradingEpilogue(const Destination* rows, const auto& weight_of)
+      : row_(rows[WarpLanes::index() / 2 % kRows]) {
+    const int quarter = WarpLanes::index() % kQuarters;
 #pragma unroll
-    for (int i = 0; i < kRows * kOwnHeads; ++i)
-      weights_[i] = weight(i / 2 * 8 + lane % 4 * 2 + i % 2);
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) rows_[i] = rows[kRows > 1 ? 2 * i + lane / 2 % 2 : 0];
-    if (kRows == 1 && lane % 4 >= 2)
-      rows_[0].range.length = 0;  // Lanes 0 and 1 have the same sums.
+    for (int i = 0; i < kRows * kOwnHeads; ++i) {
+      weights_[i] = weight_of(i / kOwnHeads, i % kOwnHeads / 2 * 8 + quarter * 2 + i % 2);
+    }
+    if (kRows == 1 && quarter >= 2) row_.range.length = 0;  // Lanes 0 and 1 have the same sums.
   }
 
   /// `product(i)` is an MMA's accumulator.
@@ -53,59 +49,94 @@ class Epilogue {
       sums[row][0] = sums[row][1] = 0;
 #pragma unroll
       for (int i = 0; i < 2 * kOwnHeads; ++i) {
-        // Twice the ReLU. An addition issues at twice the rate of a maximum, and keeps a NaN.
-        const float value = product(2 * row * kOwnHeads + i);
-        const float weight = weights_[row * kOwnHeads + i / 4 * 2 + i % 2];
-        float& sum = sums[row][i / 2 % 2];
-        sum = fmaf(value + fabsf(value), weight, sum);
+        add_head(sums[row][i / 2 % 2], product(2 * row * kOwnHeads + i),
+                 weights_[row * kOwnHeads + i / 4 * 2 + i % 2]);
       }
     }
   }
 
-  /// `unit` is what the accumulators count, and `scale` that of `key`.
-  __device__ void store(const Sums& sums, float unit, int key, float scale) const {
-    const int lane = WarpLanes::index();
+  /// `unit` is what the accumulators count.
+  __device__ void store(const Params& params, const Sums& sums, float unit, int key,
+                        const float (&scales)[kOwnKeys]) const {
     float halves[kRows];
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) halves[row] = trade(sums[row][0], sums[row][1], lane, 1);
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const float sum = trade(halves[2 * i], halves[kRows > 1 ? 2 * i + 1 : 0], lane, 2);
-      store_score(rows_[i], key, sum * (unit / 2) * scale);
-    }
+    for (int row = 0; row < kRows; ++row) halves[row] = trade(sums[row][0], sums[row][1], 1);
+    const float score = trade(halves[0], halves[kRows - 1], 2) * (unit / 2) * scales[0];
+    with_conversion(params.step, [&](auto convert) { row_.store(params, key, convert(score)); });
   }
 
  private:
-  static constexpr int kOwnHeads = kHeads / 4;
-  static constexpr int kOwnRows = (kRows + 1) / 2;
+  static_assert(kRows <= 2);
+  static constexpr int kOwnHeads = kHeads / kQuarters;
 
   /// Of two lanes, the lower gets the sum of both `first`s, and the higher that of the `second`s.
-  __device__ static float trade(float first, float second, int lane, int distance) {
-    const bool is_higher = (lane & distance) != 0;
+  __device__ static float trade(float first, float second, int distance) {
+    const bool is_higher = (WarpLanes::index() & distance) != 0;
     return (is_higher ? second : first) +
            __shfl_xor_sync(kAllLanes, is_higher ? first : second, distance);
   }
 
-  /// It works out every type and then selects, as branches here would hold up the next MMA.
-  __device__ void store_score(const Destination& row, int key, float score) const {
-    const auto [first, range] = row;
-    const auto position = static_cast<unsigned>(key - range.start);
-    const auto length = static_cast<unsigned>(range.length);
-    const bool is_wanted = position < length;  // Keys before the range wrap round.
-    void* const place = static_cast<std::byte*>(first) + position * params_.column_bytes;
-    const DType dtype = params_.step.out.dtype;
-    const std::uint32_t merit = merit_of(score);
-    const std::uint32_t fp16 = pack_pair<__half>(score, 0);
-    const std::uint32_t bf16 = pack_pair<__nv_bfloat16>(score, 0);
-    const bool is_narrow = dtype == DType::bf16 || dtype == DType::fp16;
-    ptx::store_word_if(is_wanted && !is_narrow, place,
-                       params_.step.writes_merits() ? merit : to_bits(score));
-    ptx::store_halfword_if(is_wanted && is_narrow, place, dtype == DType::fp16 ? fp16 : bf16);
+  Destination row_;
+  float weights_[kRows * kOwnHeads];
+};
+
+/// For rows that are woven in fours: eight columns hold the same two heads of each. A lane then has
+/// all the heads of one row in four, and needs no shuffles.
+template <int kHeads, int kRows>
+class WovenEpilogue {
+ public:
+  static constexpr int kOwnKeys = 2;  ///< Eight apart.
+  static constexpr int kOwnRows = kRows / kWovenRows;
+  using Sums = float[kOwnRows][kOwnKeys];
+
+  __device__ static int own_key() { return WarpLanes::index() / 4; }
+
+  __device__ WovenEpilogue(const Destination* rows, const auto& weight_of) {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      const int row = i * kWovenRows + WarpLanes::index() % kWovenRows;
+      rows_[i] = rows[row];
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) weights_[i][head] = weight_of(row, head);
+    }
   }
 
-  const Params& params_;
-  float weights_[kRows * kOwnHeads];
+  __device__ void weigh(const auto& product, Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kOwnRows * kOwnKeys; ++i) {
+      const int row = i / kOwnKeys;
+      const int key = i % kOwnKeys;
+      float quarters[kQuarters] = {};
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) {
+        add_head(quarters[head / 2 % kQuarters],
+                 product(2 * row * kHeads + head / 2 * 4 + key * 2 + head % 2),
+                 weights_[row][head]);
+      }
+      sums[row][key] = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
+    }
+  }
+
+  __device__ void store(const Params& params, const Sums& sums, float unit, int first_key,
+                        const float (&scales)[kOwnKeys]) const {
+    with_conversion(params.step, [&](auto convert) {
+#pragma unroll
+      for (int i = 0; i < kOwnRows * kOwnKeys; ++i) {
+        const int row = i / kOwnKeys;
+        const int key = i % kOwnKeys;
+        const float score = sums[row][key] * (unit / 2) * scales[key];
+        rows_[row].store(params, first_key + 8 * key, convert(score));
+      }
+    });
+  }
+
+ private:
   Destination rows_[kOwnRows];
+  float weights_[kOwnRows][kHeads];
 };
+
+template <int kHeads, int kRows>
+using Epilogue = std::conditional_t<is_woven(kRows), WovenEpilogue<kHeads, kRows>,
+                                    TradingEpilogue<kHeads, kRows>>;
 
 }  // namespace octavo::gpu::scoring

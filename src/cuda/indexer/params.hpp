@@ -31,11 +31,16 @@ struct Params {
 inline constexpr int kFewestColumns = 64;  ///< Of a wgmma. A group has a column for each head.
 inline constexpr int kMostColumns = 256;
 
+/// From this many rows on, a group's columns are two heads of each, then their next two, and so on.
+inline constexpr int kWovenRows = 4;
+
+OCTAVO_HOST_DEVICE constexpr bool is_woven(int group_rows) { return group_rows >= kWovenRows; }
+
 struct Sm90Params : Params {
+  int box_keys;  ///< A tile, or half of one if a page may end there.
   CUtensorMap queries;
   CUtensorMap codes;
   CUtensorMap scales;
-  int box_keys;  ///< A tile, or half of one if a page may end there.
 };
 
 void launch_sm80(const Params& params, int heads, const DeviceScope& device, void* stream);

@@ -104,9 +104,13 @@ class Share {
   __device__ Job whole(int group) const {
     int start = kMostKeys;
     int end = 0;
+    const Ranges& ranges = params_.step.ranges;
+    const int request = params_.groups_per_request.quotient(group);
+    const int first_token = params_.groups_per_request.remainder(group) * params_.group_rows;
+    const int last_token = min(first_token + params_.group_rows, ranges.tokens()) - 1;
 #pragma unroll
     for (int member = 0; member < kMostRows; ++member) {
-      const Range range = Row(params_, group, min(member, params_.group_rows - 1)).range;
+      const Range range = ranges.of(request, min(first_token + member, last_token));
       if (range.length > 0) {
         start = min(start, range.start);
         end = max(end, range.end());

@@ -47,7 +47,8 @@ CUtensorMap make_tensor_map(const ConstMatrix& matrix, const Box& box, const Sta
   const std::array pitches = {static_cast<cuuint64_t>(matrix.row_stride * size),
                               static_cast<cuuint64_t>(stack.count > 1 ? stack.stride * size : 0)};
   const std::array box_extents = {static_cast<cuuint32_t>(box.cols),
-                                  static_cast<cuuint32_t>(box.rows), cuuint32_t{1}};
+                                  static_cast<cuuint32_t>(box.rows),
+                                  static_cast<cuuint32_t>(box.matrices)};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
 
   CUtensorMap map{};

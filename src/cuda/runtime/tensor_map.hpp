@@ -16,6 +16,7 @@ struct Box {
   int cols = 0;
   bool swizzled = true;      ///< Over the box's width, which must then be 32, 64 or 128 bytes.
   bool reads_ahead = false;  ///< A miss brings 256 bytes into L2, and not 128.
+  int matrices = 1;          ///< Of a stack.
 };
 
 /// How many like matrices a map covers, and the elements from one to the next.

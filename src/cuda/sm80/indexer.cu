@@ -106,7 +106,7 @@ __device__ __forceinline__ void score_job(const Params& params, const Job& job, 
   Strip upcoming = Strip::load(step.keys, row, key);
   const Query<kHeads> query(step, row.index);
   const Destination destination = Destination::of(step, row);
-  const Epilogue<kHeads, 1> epilogue(params, &destination, [&](int head) {
+  const Epilogue<kHeads, 1> epilogue(&destination, [&](int, int head) {
     return head < step.heads() ? load_float(step.queries.weights, row.index, head) : 0;
   });
 #pragma unroll 1
@@ -117,7 +117,7 @@ __device__ __forceinline__ void score_job(const Params& params, const Job& job, 
     query.multiply(strip, products);
     typename Epilogue<kHeads, 1>::Sums sums;
     epilogue.weigh([&](int i) { return products[i / 4][i % 4]; }, sums);
-    epilogue.store(sums, sm80::kSumsFactor, key + epilogue.own_key(), strip.scale);
+    epilogue.store(params, sums, sm80::kSumsFactor, key + epilogue.own_key(), {strip.scale});
   }
 }
 
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, 1) score_keys(const __grid_constant_
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
   BlockShare share(params, shared);
-  const int warp = WarpLanes::from(0, static_cast<int>(threadIdx.x / WarpLanes::kCount));
+  const int warp = uniform_warp();
   for (; share.job().tiles > 0; share.advance()) score_job<kHeads>(params, share.job(), warp);
 }
 

@@ -82,10 +82,12 @@ struct Ranges {
   OCTAVO_HOST_DEVICE int rows() const { return requests() * tokens(); }
 
   OCTAVO_HOST_DEVICE Range of(int request, int token) const {
+    // Both loads come first, so that a GPU waits for them together.
+    const std::int64_t first = starts.data != nullptr ? load_index(starts, 0, token) : 0;
     const int later = is_causal ? tokens() - 1 - token : 0;
     const int claimed = clamp_index(load_index(ends, request, token), kMaxExtent) - later;
     const int end = clamp_index(claimed, capacity);
-    const int start = starts.data != nullptr ? clamp_index(load_index(starts, 0, token), end) : 0;
+    const int start = clamp_index(first, end);
     const int length = end - start < max_length ? end - start : max_length;
     return {start, length > skipped ? length : 0};
   }

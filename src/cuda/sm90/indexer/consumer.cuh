@@ -1,8 +1,6 @@
 // A warpgroup that scores every other tile of its block's jobs.
 #pragma once
 
-#include <cstdint>
-
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/indexer/shared.cuh"
 
@@ -13,8 +11,8 @@ class Consumer {
  public:
   __device__ Consumer(Shared<kHeads, kColumns>& shared, const sm90::Thread& thread)
       : shared_(shared),
-        index_(thread.warpgroup()),
-        own_key_(thread.warp % sm90::kWarpsPerGroup * kWarpKeys + Finish::own_key()) {}
+        own_key_(thread.warp % sm90::kWarpsPerGroup * kWarpKeys + Finish::own_key()),
+        tile_(thread.warpgroup()) {}
 
   __device__ void run(const Params& params) {
     for (Position<2> buffer;; buffer.advance()) {
@@ -32,24 +30,27 @@ class Consumer {
   using Finish = Epilogue<kHeads, kColumns / kHeads>;
   using Products = float[kColumns / 2];
 
-  /// A tile's shuffles and stores need no accumulators, so they wait until the next multiplies.
+  /// A tile's stores need no accumulators, so they wait until the next multiplies.
   __device__ void score_job(const Params& params, int buffer, int tiles) {
     const auto& brief = shared_.briefs[buffer];
-    const Finish epilogue(params, brief.rows, [&](int column) { return brief.weights[column]; });
+    const Finish epilogue(brief.rows,
+                          [&](int row, int head) { return brief.weights[row * kHeads + head]; });
     const ptx::WgmmaOperand heads(shared_.queries[buffer]);
     const int first_key = brief.job.first_tile * kTileKeys + own_key_;
     typename Finish::Sums sums = {};
-    float scale = 0;
+    float scales[Finish::kOwnKeys] = {};
     const auto store_previous = [&] {
-      epilogue.store(sums, 1, first_key + (tile_ - kConsumers) * kTileKeys, scale);
+      epilogue.store(params, sums, 1, first_key + (tile_ - kConsumers) * kTileKeys, scales);
     };
 #pragma unroll 1
     for (; tile_ < tiles; tile_ += kConsumers, stage_.advance(kConsumers)) {
       Products products;
       start_multiplying(products, heads);
-      // The branch also keeps ptxas from putting the shuffles between the wgmmas.
+      // The branch also keeps ptxas from putting them between the wgmmas.
       if (tile_ >= kConsumers) store_previous();
-      scale = shared_.scales[stage_.index][own_key_];
+#pragma unroll
+      for (int i = 0; i < Finish::kOwnKeys; ++i)
+        scales[i] = shared_.scales[stage_.index][own_key_ + 8 * i];
       ptx::wgmma_wait<0>(products);
       ptx::arrive(&shared_.stages.empty[stage_.index]);
       epilogue.weigh([&](int i) { return products[i]; }, sums);
@@ -60,22 +61,16 @@ class Consumer {
   __device__ void start_multiplying(Products& products, ptx::WgmmaOperand heads) {
     shared_.stages.wait_until_full(stage_);
     const ptx::WgmmaOperand codes(shared_.keys[stage_.index]);
-    // Multiplying at once, both would finish together, and the tensor cores would then idle.
-    ptx::wait(&shared_.turns[index_], turn_);
-    turn_ ^= 1;
     ptx::wgmma_begin();
 #pragma unroll
     for (int k = 0; k < kMostWidth; k += 32) ptx::wgmma_fp8(products, codes + k, heads + k, k > 0);
     ptx::wgmma_commit();
-    ptx::arrive(&shared_.turns[1 - index_]);
   }
 
   Shared<kHeads, kColumns>& shared_;
-  int index_;
   int own_key_;
-  int tile_ = index_;  ///< The next, counted from the start of the job.
-  Position<kStages> stage_{index_};
-  std::uint32_t turn_ = index_ == 0 ? 1 : 0;  ///< The first goes without waiting.
+  int tile_;  ///< The next, counted from the start of the job.
+  Position<kStages> stage_{tile_};
 };
 
 }  // namespace octavo::gpu::scoring

@@ -3,6 +3,9 @@
 //   consumers:    two warpgroups, which take tiles by turns. One multiplies while the other weighs
 //   key loaders:  a warp for each consumer, which streams keys and their scales through a ring
 //   query loader: one warp, which prepares the next job in a spare buffer
+#include <algorithm>
+#include <cstdint>
+
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/indexer/consumer.cuh"
 #include "cuda/sm90/indexer/loaders.cuh"
@@ -22,6 +25,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::prefetch_map(&params.codes);
     ptx::prefetch_map(&params.scales);
   }
+  ptx::warm_parameters<Params>(params);
   ptx::publish_barriers(false);
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
@@ -44,9 +48,16 @@ void start(const Sm90Params& params, const DeviceScope& device, void* stream) {
       return start<kHeads, 2 * kColumns>(params, device, stream);
     }
   }
-  const LaunchShape shape{.blocks = params.step.sm_count,
-                          .threads = kThreads,
-                          .shared_bytes = sizeof(Shared<kHeads, kColumns>)};
+  // Two blocks on one SM would hold up a long launch, but being alone delays the start of any.
+  constexpr int kManyTiles = 128;
+  const std::int64_t most_tiles =
+      std::int64_t{params.groups()} * ceil_div(params.step.ranges.max_length, kTileKeys);
+  const int least_bytes =
+      most_tiles / params.step.sm_count > kManyTiles ? kH100.bytes_to_be_alone() : 0;
+  const LaunchShape shape{
+      .blocks = params.step.sm_count,
+      .threads = kThreads,
+      .shared_bytes = std::max<int>(sizeof(Shared<kHeads, kColumns>), least_bytes)};
   launch<score_tiles<kHeads, kColumns>>(params, shape, device, stream);
 }
 

@@ -55,6 +55,27 @@ __device__ __forceinline__ void load_keys(auto& shared, const Sm90Params& params
   }
 }
 
+/// Lane `i` has the index of the group's row `i`. A woven box may reach into the next request's
+/// rows, whose scores are not stored.
+template <int kHeads, int kRows>
+__device__ __forceinline__ void load_heads(std::byte* columns, const Sm90Params& params,
+                                           int own_row, ptx::Barrier* full) {
+  constexpr int kBoxRows = is_woven(kRows) ? kWovenRows : 1;
+  constexpr int kBoxHeads = is_woven(kRows) ? 2 : kHeads;
+  const std::uint64_t policy = ptx::cache_policy(false);
+  if (ptx::elect_one()) ptx::expect(full, kRows * kHeads * kMostWidth);
+#pragma unroll
+  for (int member = 0; member < kRows; member += kBoxRows) {
+    const int row = WarpLanes::from(member, own_row);
+    if (!ptx::elect_one()) continue;
+#pragma unroll 8
+    for (int head = 0; head < kHeads; head += kBoxHeads) {
+      ptx::load_box(columns + (member * kHeads + head * kBoxRows) * kMostWidth,
+                    {&params.queries, head, 0, row}, full, policy);
+    }
+  }
+}
+
 /// Lane `i` has the index of the group's row `i`. Padding gets the weight 0.
 template <int kHeads, int kColumns>
 __device__ __forceinline__ void load_weights(float (&columns)[kColumns], const ScoreStep& step,
@@ -81,7 +102,6 @@ template <int kHeads, int kColumns>
 __device__ __forceinline__ void load_queries(Shared<kHeads, kColumns>& shared,
                                              const Sm90Params& params, auto share, int lane) {
   constexpr int kRows = kColumns / kHeads;
-  const std::uint64_t policy = ptx::cache_policy(false);
   for (Position<2> buffer;; buffer.advance(), share.advance()) {
     ptx::Barrier* const full = &shared.buffers.full[buffer.index];
     auto& brief = shared.briefs[buffer.index];
@@ -93,12 +113,8 @@ __device__ __forceinline__ void load_queries(Shared<kHeads, kColumns>& shared,
     }
     const int member = lane & (kRows - 1);
     const Row row(params, share.job().group, member);
-    if (lane == member) {
-      ptx::expect(full, kHeads * kMostWidth);
-      ptx::load_box(&shared.queries[buffer.index][member * kHeads * kMostWidth],
-                    {&params.queries, 0, 0, row.index}, full, policy);
-      brief.rows[member] = Destination::of(params.step, row);
-    }
+    load_heads<kHeads, kRows>(shared.queries[buffer.index], params, row.index, full);
+    if (lane == member) brief.rows[member] = Destination::of(params.step, row);
     load_weights<kHeads>(brief.weights, params.step, row.index, lane);
     ptx::arrive(full);
   }

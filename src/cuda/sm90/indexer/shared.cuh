@@ -14,7 +14,8 @@ using plan::sm90::kWarpgroupSize;
 
 inline constexpr int kConsumers = 2;
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
-inline constexpr int kStages = 10;
+/// Enough to keep memory busy. More measure slower, as does any use of more shared memory.
+inline constexpr int kStages = 6;
 // A wait sees only a parity, so whoever waits on a stage must do so on every lap.
 static_assert(kStages % kConsumers == 0);
 
@@ -68,13 +69,11 @@ struct Shared {
   Brief briefs[2];
   Barriers<kStages> stages;
   Barriers<2> buffers;
-  ptx::Barrier turns[kConsumers];
   Jobs::Shared jobs;
 
   __device__ void init(int lane) {
     stages.init(lane, 1, kWarpgroupSize);
     buffers.init(lane, WarpLanes::kCount, kConsumers * kWarpgroupSize);
-    if (lane < kConsumers) ptx::init(&turns[lane], kWarpgroupSize);
   }
 };
 
