@@ -226,11 +226,11 @@ def test_streamed_moe(gpu_backend, stack):
     ids=str,
 )
 def test_tiled_moe(stack, inputs, dtype):
-    """Each width of tile has an expert, and the last has several groups."""
+    """Each width of tile has an expert, and one has several groups. Expert 11 may not be local."""
     counts = torch.tensor([*range(13, 160, 16), 352, 28])
     ids = torch.arange(12).repeat_interleave(counts)[torch.randperm(1230)].view(-1, 3)
-    for gate, max_sms in [("swiglu", 2), ("gpt-oss", None), ("relu2", 5)]:
-        layer = _fused_layer(stack, dtype, gate)
+    for gate, max_sms, experts in [("swiglu", 2, 12), ("gpt-oss", None, 11), ("relu2", 5, 11)]:
+        layer = _fused_layer(stack, dtype, gate, experts=experts)
         layer.draw(len(ids), 3, dtype)
         layer.ids = ids.cuda()
         assert layer.way(input_format=inputs) == "tiled"

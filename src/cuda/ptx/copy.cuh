@@ -53,6 +53,13 @@ __device__ __forceinline__ void load_box(void* shared, const BoxAt& box, Barrier
       : "memory");
 }
 
+/// The addresses and the size are multiples of 16.
+__device__ __forceinline__ void load_bytes(std::uint32_t shared, const void* global, int bytes,
+                                           Barrier* barrier) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global,
+                           shared_pointer<void>(shared), global, bytes, barrier);
+}
+
 /// Delivers the box to the same place, and signals the same barrier, in both blocks of a pair.
 __device__ __forceinline__ void load_box_for_pair(void* shared, const BoxAt& box, Barrier* barrier,
                                                   std::uint64_t policy) {
@@ -70,6 +77,11 @@ __device__ __forceinline__ void load_box_for_pair(void* shared, const BoxAt& box
 /// those of TMA and wgmma.
 __device__ __forceinline__ void fence_async_proxy() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+/// The same for global memory, before TMA reads what plain stores of this launch have written.
+__device__ __forceinline__ void fence_async_proxy_global() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
 }
 
 __device__ __forceinline__ void store_box(const BoxAt& box, const void* shared,

@@ -85,7 +85,7 @@ Workspace Launch::place(const MoeProblem& problem, std::byte* memory) const {
       .rows = carver.array<Row>(problem.rows()),
       .groups = carver.array<Group>(most_groups),
       .is_local = carver.array<bool>(problem.rows()),
-      .group_count = carver.array<int>(1),
+      .totals = carver.array<Counts>(1),
       .counters = carver.array<int>(jobs.counters(most_groups)),
       .bytes = static_cast<std::size_t>(carver.used())};
 }

@@ -61,6 +61,15 @@ struct alignas(16) Group {
   int siblings;  ///< The expert's other groups, which read the same weights.
 };
 
+struct alignas(8) Counts {
+  int rows;
+  int groups;
+
+  OCTAVO_HOST_DEVICE Counts operator+(const Counts& other) const {
+    return {rows + other.rows, groups + other.groups};
+  }
+};
+
 /// A stage holds tokens, then weights, and then any scales for FP8 tokens and weights.
 struct StageLayout {
   int tokens = 0;  ///< The most in a group.
@@ -85,7 +94,7 @@ struct Workspace {
   Row* rows = nullptr;
   Group* groups = nullptr;
   bool* is_local = nullptr;  ///< For each choice.
-  int* group_count = nullptr;
+  Counts* totals = nullptr;  ///< Of the local experts.
   int* counters = nullptr;
   std::size_t bytes = 0;
 };

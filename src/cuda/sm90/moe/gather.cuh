@@ -20,12 +20,13 @@ class Gatherer {
   __device__ __forceinline__ void load(const Assignment& job, JobFactors& factors) {
     const Product& product = params_.product_of(job);
     const int rows = WarpLanes::from(0, job.rows.rows);
+    const int gathered_rows = WarpLanes::from(0, job.is_gathered ? rows : 0);
     load_factors(product, job, factors);
     find_sources(job);
 #pragma unroll 1
     for (int stage = 0; stage < product.stages; ++stage, ring_.advance()) {
       ring_.wait_until_empty();
-      load_codes(product.tokens.codes, stage, rows);
+      load_codes(product.tokens.codes, stage, gathered_rows);
       if constexpr (T::kPromotes) {
         load_token_scales(product, stage, rows);
         if (product.streams_scales) load_weight_scales(product, stage, job);
@@ -63,9 +64,12 @@ class Gatherer {
       ptx::load_two_words(&factors.rows[row],
                           job.kind == Job::Kind::down ? &rows[row].choice : &rows[row].token);
     }
-#pragma unroll 1
-    for (int row = index(); row < kChannels && !product.streams_scales; row += kGatherThreads) {
-      ptx::load_word(&factors.channel_scales[row], scale_of(product, job, row, 0));
+    if (!product.streams_scales) {
+#pragma unroll
+      for (int first = 0; first < kChannels; first += kGatherThreads) {
+        const int row = first + index();
+        ptx::load_word(&factors.channel_scales[row], scale_of(product, job, row, 0));
+      }
     }
     if (product.bias.data != nullptr && index() < kStrips) {
       const int channel = product.nearest_channel(job.part, index() * kWarpRows);
@@ -73,7 +77,7 @@ class Gatherer {
     }
   }
 
-  /// Rows past the last repeat it, or keep what the stage held. Their sums are never stored.
+  /// The last row fills the tile's width. Its repeats' sums are never stored.
   __device__ __forceinline__ void find_sources(const Assignment& job) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
@@ -101,7 +105,11 @@ class Gatherer {
 #pragma unroll
       for (int lane = 0; lane < kRowLanes; ++lane) {
         const int row = i * kGatherThreads + lane * kTeams;
-        if (row >= T::kMostTokens || row >= rows) return;
+#if FEW
+        if (row >= T::kMostTokens || (row % kTokenStep == 0 && row >= rows)) return;
+#else
+        if (row >= T::kMostTokens || (row % kTokenStep == 0 && row >= rows)) return;
+#endif
 #pragma unroll
         for (int j = 0; j < T::kTokenBytes; ++j) {
           ptx::load_chunk(to + row * kBankBytes + j * panel,

@@ -2,8 +2,8 @@
 //
 // Its warps have four roles:
 //
-//   scheduler: one thread, which draws a job, waits for what that needs, and loads its weights
-//   gatherers: two warps, which bring the job's tokens and scales into the same stages
+//   scheduler: one thread, which draws a job, waits for what that needs, and loads with TMA
+//   gatherers: two warps, which bring scattered rows, and scales, into the same stages
 //   consumers: warpgroups that multiply and finish a tile, or combine
 //   reporter:  one thread, which tells other blocks that the job is done
 #pragma once
@@ -19,7 +19,7 @@ namespace octavo::gpu::tiled {
 /// Each part of a job works out its lane's places afresh. Left to itself, ptxas works them all out
 /// before the first job, and then has to spill them.
 __device__ __forceinline__ Thread afresh(Thread thread) {
-  thread.lane = static_cast<int>(kept(thread.lane));
+  thread.lane = static_cast<int>(kept(cuda::ptx::get_sreg_laneid()));
   return thread;
 }
 
@@ -66,16 +66,23 @@ __device__ __forceinline__ void produce(const Params& params, const Thread& thre
     for (;; queue.finish()) {
       const Assignment& job = queue.next();
       if (job.kind == Job::Kind::end) return;
-      if (job.kind == Job::Kind::combine) {
+      if (job.kind != Job::Kind::combine) {
+        Gatherer<T>(params, ring).load(job, queue.factors());
+      } else if (job.is_gathered) {
         with_products(params, job.slab,
                       [&](auto* slab) { load_products(params, job, afresh(thread), ring, slab); });
       } else {
-        Gatherer<T>(params, ring).load(job, queue.factors());
+#pragma unroll 1
+        for (int stage = 0; stage < job.stages; ++stage, ring.advance()) {
+          ring.wait_until_empty();  // Or this arrival could count towards the stage's last lap.
+          ptx::arrive(ring.full());
+        }
       }
     }
   } else if (role == 2) {
     if (!ptx::elect_one()) return;
     for (const Product& product : params.products) ptx::prefetch_map(&product.weights);
+    ptx::prefetch_map(&params.hidden);
     // All that the other roles read or write follows a job that this thread has posted.
     ptx::wait_for_prior_grid();
     Scheduler<T>(params, thread).run();

@@ -52,6 +52,7 @@ void run(const MoeProblem& problem, const Launch& launch, const Queue& queue) {
                   Context::cuda(queue.device.index(), queue.stream));
   }
   const ConstQuantized tokens = quantizes ? workspace.tokens : problem.x;
+  const Matrix& hidden = workspace.hidden.codes;
   const bool has_halves = problem.gate.layout == Gate::Layout::halves;
   route({.choices = problem.choices,
          .top_k = Divisor(problem.top_k()),
@@ -62,6 +63,7 @@ void run(const MoeProblem& problem, const Launch& launch, const Queue& queue) {
   start(launch.kernel,
         {.products = {product_of(problem.gate_up, tokens, has_halves ? problem.width() : 0),
                       product_of(problem.down, workspace.hidden, 0)},
+         .hidden = make_tensor_map(hidden, {kTokenStep, kBankBytes / size_of(hidden.dtype)}),
          .stage = launch.stage,
          .stages = launch.stages,
          .jobs = launch.jobs,

@@ -56,6 +56,7 @@ struct Product {
 
 struct Params {
   Product products[2];  // NOLINT(modernize-avoid-c-arrays): device code indexes it.
+  CUtensorMap hidden;   ///< Its box is one panel of `kTokenStep` rows.
   StageLayout stage;
   int stages;
   JobCounts jobs;

@@ -70,8 +70,8 @@ class Pieces {
   int end_;
 };
 
-/// For the gatherers. Plain loads would be far slower, as they land in what little is left of L1.
-/// Choices that are not local come as zeros.
+/// For the gatherers, if some choices are not local. Those come as zeros, and cost no reads. Plain
+/// loads would be far slower, as they land in what little is left of L1.
 template <class Value>
 __device__ __forceinline__ void load_products(const Params& params, const Assignment& job,
                                               const Thread& thread, Ring& ring, const Value* slab) {

@@ -14,16 +14,6 @@ namespace {
 
 constexpr int kRouteThreads = 1024;
 
-/// Rows and groups.
-struct Counts {
-  int rows;
-  int groups;
-
-  __device__ Counts operator+(const Counts& other) const {
-    return {rows + other.rows, groups + other.groups};
-  }
-};
-
 __device__ __forceinline__ int expert_of(const RouteParams& params, int choice) {
   return params.choices.expert_of(params.top_k.quotient(choice), params.top_k.remainder(choice));
 }
@@ -70,7 +60,7 @@ __device__ __forceinline__ void find_starts(const RouteParams& params, int* coun
     if (rows > 0 && blockIdx.x == 0) list_groups(params, expert, before, own);
     __syncthreads();  // Publishes the starts, and frees the storage.
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.workspace.group_count = total.groups;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *params.workspace.totals = total;
 }
 
 __global__ void __launch_bounds__(kRouteThreads, 1)

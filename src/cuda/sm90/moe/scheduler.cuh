@@ -1,4 +1,4 @@
-// The two threads that deal with other blocks: the scheduler, which also loads the weights, and the
+// The two threads that deal with other blocks: the scheduler, which also makes TMA's loads, and the
 // reporter.
 #pragma once
 
@@ -22,7 +22,8 @@ class Scheduler {
 
   __device__ __forceinline__ void run() {
     int index = draw();
-    const JobList list(params_.jobs, *params_.workspace.group_count);
+    const Counts totals = *params_.workspace.totals;
+    const JobList list(params_.jobs, totals.groups);
     for (Job job = list.at(index); job.kind != Job::Kind::end; job = list.at(index)) {
       // A tile of down can be as short as a trip to L2, so its successor is drawn early. Other jobs
       // are long or few, and a block that held two would leave another with none.
@@ -31,12 +32,13 @@ class Scheduler {
       wait_for(list.inputs_of(job));
       wait_for(list.room_for(job));
       if (job.kind == Job::Kind::combine) {
-        const int stages = Pieces(params_, job).stages();
-        queue_.post({job, group, list.counter_of(job), stages});
-        pass(stages);
+        const bool is_gathered = totals.rows < params_.rows.value();
+        queue_.post({job, group, list.counter_of(job), Pieces(params_, job).stages(), is_gathered});
+        with_products(params_, job.slab, [&](auto* slab) { load_pieces(job, is_gathered, slab); });
       } else {
-        queue_.post({job, group, list.counter_of(job), params_.product_of(job).stages});
-        load_weights(job, group);
+        queue_.post({job, group, list.counter_of(job), params_.product_of(job).stages,
+                     job.kind == Job::Kind::gate_up});
+        load_tile(job, group);
       }
       if (job.kind != Job::Kind::down) index = draw();
     }
@@ -54,18 +56,48 @@ class Scheduler {
     if (condition.count == 0) return;
     const auto counter = counter_at(params_, condition.counter);
     while (counter.load(cuda::memory_order_acquire) < condition.count) __nanosleep(100);
+    ptx::fence_async_proxy_global();
   }
 
-  /// For stages that hold no weights.
-  __device__ void pass(int stages) {
+  template <class Value>
+  __device__ __forceinline__ void load_pieces(const Job& job, bool is_gathered, const Value* slab) {
+    const Pieces pieces(params_, job);
+    const int piece_values = static_cast<int>(params_.choices.ids.cols) * kChannels;
 #pragma unroll 1
-    for (; stages > 0; --stages, ring_.advance()) {
-      ring_.wait_until_empty();
-      ptx::arrive(ring_.full());
+    for (int stage = 0; stage < pieces.stages(); ++stage, ring_.advance()) {
+      const int bytes = is_gathered ? 0 : pieces.count(stage) * piece_values * int{sizeof(Value)};
+      wait_for_stage();
+      if (!is_gathered) {
+        ptx::load_bytes(ring_.tokens(), slab + std::int64_t{pieces.first(stage)} * piece_values,
+                        bytes, ring_.full());
+      }
+      ptx::arrive_expecting(ring_.full(), bytes);
     }
   }
 
-  __device__ __forceinline__ void load_weights(const Job& job, const Group& group) {
+  __device__ __forceinline__ void wait_for_stage() const {
+    ring_.wait_until_empty();
+    // Plain loads read records and products, and a release orders those only within their proxy.
+    ptx::fence_async_proxy();
+  }
+
+  /// Returns the bytes. Rows after the group's come too, and their sums are never stored.
+  __device__ __forceinline__ int load_hidden(const Group& group, int stage) const {
+    const std::uint64_t policy = ptx::cache_policy(false);
+#pragma unroll 1
+    for (int row = 0; row < group.rows; row += kTokenStep) {
+#pragma unroll
+      for (int panel = 0; panel < T::kTokenBytes; ++panel) {
+        const int place = (panel * params_.stage.tokens + row) * kBankBytes;
+        const int col = stage * kDepth + panel * kBankBytes / T::kTokenBytes;
+        ptx::load_box(ptx::shared_pointer<std::byte>(ring_.tokens() + place),
+                      {&params_.hidden, group.first_row + row, col}, ring_.full(), policy);
+      }
+    }
+    return round_up(group.rows, kTokenStep) * kDepth * T::kTokenBytes;
+  }
+
+  __device__ __forceinline__ void load_tile(const Job& job, const Group& group) {
     constexpr int kLineRows = T::kHasRecords ? records::kRows : 1;
     const Product& product = params_.product_of(job);
     const int line_bytes = T::kHasRecords ? product.records.bytes() : kDepth;
@@ -74,9 +106,7 @@ class Scheduler {
     const std::uint64_t policy = ptx::cache_policy(group.siblings == 0);
 #pragma unroll 1
     for (int stage = 0; stage < product.stages; ++stage, ring_.advance()) {
-      ring_.wait_until_empty();
-      // Plain loads read records and products, and a release orders those only within their proxy.
-      ptx::fence_async_proxy();
+      wait_for_stage();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int line = product.channel(job.part, half * kHalfChannels) / kLineRows;
@@ -84,7 +114,8 @@ class Scheduler {
                       {&product.weights, line, stage * line_elements, group.expert}, ring_.full(),
                       policy);
       }
-      ptx::arrive_expecting(ring_.full(), 2 * half_bytes);
+      const int hidden_bytes = job.kind == Job::Kind::down ? load_hidden(group, stage) : 0;
+      ptx::arrive_expecting(ring_.full(), 2 * half_bytes + hidden_bytes);
     }
   }
 

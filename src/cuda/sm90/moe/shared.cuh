@@ -42,6 +42,7 @@ struct Assignment : Job {
   Group rows;
   int counter;
   int stages;
+  bool is_gathered;  ///< Its rows. If they lie together, the scheduler loads them with TMA.
 };
 
 inline constexpr int kWidestTile = 160;
