@@ -92,12 +92,13 @@ format: .venv/ready
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-# Without the caching allocator each tensor is its own allocation, so overruns show.
+# Without the caching allocator each tensor is its own allocation, so overruns show. No graph can
+# then be captured.
 sanitize-gpu: setup
 	for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --kernel-name kns=octavo \
-	    $(BIN)/python -m pytest -q tests/python/test_kernels.py --few-plans \
+	    $(BIN)/python -m pytest -q tests/python/test_kernels.py --few-plans -k 'not replay' \
 	    tests/python/test_indexer*.py tests/python/test_deep_gemm.py || exit; \
 	done
 
