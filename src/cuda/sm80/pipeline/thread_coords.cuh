@@ -28,7 +28,7 @@ struct ThreadCoords {
     lane = static_cast<int>(kept(threadIdx.x) % kWarpSize);
     // These shuffles also show the compiler that the whole warp agrees.
     shared = __shfl_sync(kAllLanes, ptx::shared_address(shared_memory<std::byte>()) + lane, 0);
-    warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+    warp = uniform_warp();
     if constexpr (T::kHasFixedWidth) {
       slice = static_cast<int>(warp / unsigned{T::kSliceWarps});
       column = static_cast<int>(warp % unsigned{T::kSliceWarps});

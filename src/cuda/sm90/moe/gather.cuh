@@ -105,11 +105,7 @@ class Gatherer {
 #pragma unroll
       for (int lane = 0; lane < kRowLanes; ++lane) {
         const int row = i * kGatherThreads + lane * kTeams;
-#if FEW
         if (row >= T::kMostTokens || (row % kTokenStep == 0 && row >= rows)) return;
-#else
-        if (row >= T::kMostTokens || (row % kTokenStep == 0 && row >= rows)) return;
-#endif
 #pragma unroll
         for (int j = 0; j < T::kTokenBytes; ++j) {
           ptx::load_chunk(to + row * kBankBytes + j * panel,
