@@ -23,7 +23,10 @@ struct Choices {
 
   /// -1 if the choice is not local, whatever the device's memory holds.
   OCTAVO_HOST_DEVICE int expert_of(std::int64_t token, std::int64_t choice) const {
-    std::int64_t id = load_index(ids, token, choice);
+    return local_expert(load_index(ids, token, choice));
+  }
+
+  OCTAVO_HOST_DEVICE int local_expert(std::int64_t id) const {
     if (expert_map.data != nullptr) {
       id = id >= 0 && id < expert_map.cols ? load_index(expert_map, 0, id) : -1;
     }

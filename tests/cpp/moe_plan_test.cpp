@@ -37,7 +37,8 @@ TEST(MoeJobs, EachComesOnceAndAfterAllThatItNeeds) {
   for (int trial = 0; trial < 2000; ++trial) {
     const int groups = draw(0, 9);
     const int down_tiles = draw(1, 12);
-    const JobCounts counts{draw(1, 4), down_tiles, draw(1, down_tiles), draw(1, 5), draw(0, 40)};
+    const JobCounts counts{draw(1, 4), down_tiles, draw(1, down_tiles),
+                           draw(1, 4), draw(1, 5), draw(0, 40)};
     const JobList list(counts, groups);
     std::vector<int> counters(counts.counters(groups));
     std::set<std::tuple<Job::Kind, int, int, int>> seen;
@@ -48,12 +49,15 @@ TEST(MoeJobs, EachComesOnceAndAfterAllThatItNeeds) {
       }
       ASSERT_NE(list.counter_of(job), JobList::kDealer);
       ++counters.at(list.counter_of(job));
-      ASSERT_TRUE(seen.emplace(job.kind, job.group, job.slab, job.part).second);
-      if (job.kind != Job::Kind::down) continue;
-      ASSERT_LT(job.part, down_tiles);
-      ASSERT_EQ(job.part / counts.slab_tiles, job.slab);
+      ASSERT_GT(job.tiles, 0);
+      for (int part = job.part; part < job.part + job.tiles; ++part) {
+        ASSERT_TRUE(seen.emplace(job.kind, job.group, job.slab, part).second);
+        if (job.kind != Job::Kind::down) continue;
+        ASSERT_LT(part, down_tiles);
+        ASSERT_EQ(part / counts.slab_tiles, job.slab);
+      }
     }
-    ASSERT_EQ(index,
+    ASSERT_EQ(seen.size(),
               groups * (counts.gate_up_tiles + down_tiles) + counts.slabs() * counts.combines);
     // Every block draws once past the end.
     for (int later = 1; later < 200; ++later)

@@ -18,45 +18,41 @@ __device__ constexpr bool is_lean() {
   return sizeof(typename Decoder::Scales) <= 2 * sizeof(std::uint32_t);
 }
 
-template <class T, int kCount>
-__device__ __forceinline__ void store_results_as(const ResultRows& out, int row, int col,
-                                                 const Pack<float, kCount>& results) {
-  const auto run = convert_run<T>(results);
-  if (out.is_aligned) return store_run(element<T>(out, row, 0) + col, run);
+/// Calls `visit` with a function that stores a run of results, so many columns after `col`.
+template <class T>
+__device__ __forceinline__ void with_result_store(const ResultRows& out, int row, int col,
+                                                  auto visit) {
+  if (out.is_aligned) {
+    T* const first = element<T>(out, row, 0) + col;
+    visit([&](int skipped, const auto& run) { store_run(first + skipped, convert_run<T>(run)); });
+  } else {
+    visit([&]<int kCount>(int skipped, const Pack<float, kCount>& run) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) *element<T>(out, row, col + i) = run.values[i];
+      for (int i = 0; i < kCount; ++i) {
+        *element<T>(out, row, col + skipped + i) = static_cast<T>(run.values[i]);
+      }
+    });
+  }
 }
 
 template <int kCount>
 __device__ __forceinline__ void store_results(const ResultRows& out, int row, int col,
                                               const Pack<float, kCount>& results) {
-  with_float_type(out.dtype, [&]<class T>(T) { store_results_as<T>(out, row, col, results); });
-}
-
-/// With the GPU's own exponential and reciprocal, which are good to about 2^-21.
-__device__ __forceinline__ float apply(const GateFunction& function, float gate, float up) {
-  return function(gate, up, [](float value, float argument) {
-    return value *
-           ptx::quick_reciprocal(1 + ptx::quick_exp2(-std::numbers::log2e_v<float> * argument));
+  with_float_type(out.dtype, [&]<class T>(T) {
+    with_result_store<T>(out, row, col, [&](auto store) { store(0, results); });
   });
 }
 
-/// The usual function gets code of its own, which is short and has no branch between the values.
-template <int kCount>
-__device__ __forceinline__ Pack<float, kCount> apply(const GateFunction& function,
-                                                     Pack<float, kCount> gates,
-                                                     const Pack<float, kCount>& ups) {
-  const auto apply_to_all = [&](const GateFunction& known) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) gates.values[i] = apply(known, gates.values[i], ups.values[i]);
-  };
-  if (function.function == Gate::Function::silu && function.has_up() && function.gate_cap == 0 &&
-      function.up_cap == 0) {
-    apply_to_all({{.alpha = function.alpha, .up_offset = function.up_offset}, function.limit});
-  } else {
-    apply_to_all(function);
-  }
-  return gates;
+/// `value * sigmoid(slope * x)`, with the GPU's own exponential and reciprocal, which are good to
+/// about 2^-21.
+__device__ __forceinline__ float times_sigmoid_quickly(float value, float slope, float x) {
+  const float power = ptx::quick_exp2(-std::numbers::log2e_v<float> * slope * x);
+  return value * ptx::quick_reciprocal(1 + power);
+}
+
+__device__ __forceinline__ float apply(const GateFunction& function, float gate, float up) {
+  return function(gate, up,
+                  [](float value, float x) { return times_sigmoid_quickly(value, 1, x); });
 }
 
 }  // namespace octavo::gpu

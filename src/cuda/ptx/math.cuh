@@ -12,6 +12,24 @@ __device__ __forceinline__ float max_or_nan(float first, float second) {
   return result;
 }
 
+__device__ __forceinline__ float min_or_nan(float first, float second) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(first), "f"(second));
+  return result;
+}
+
+struct Halves {
+  std::uint16_t low;
+  std::uint16_t high;
+};
+
+/// A conversion can read either half of a register, but ptxas does not see that in a shift.
+__device__ __forceinline__ Halves halves_of(std::uint32_t word) {
+  Halves halves;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves.low), "=h"(halves.high) : "r"(word));
+  return halves;
+}
+
 /// `sums[16, 8] += a[16, 16] * b[8, 16]^T` across a warp, with fp16 operands.
 __device__ __forceinline__ void mma_fp16(float (&sums)[4], const std::uint32_t (&a)[4],
                                          const std::uint32_t (&b)[2]) {

@@ -10,13 +10,13 @@
 namespace octavo::gpu {
 
 /// The values are held as words, or the compiler would give each a register of its own.
-template <class T>
+template <class T, int kCount = kNormRun>
 struct PairedRun {
-  Pack<std::uint32_t, kNormRun / 2> words;
+  Pack<std::uint32_t, kCount / 2> words;
 };
 
-template <class T>
-__device__ __forceinline__ float max_magnitude(float amax, const PairedRun<T>& run) {
+template <class T, int kCount>
+__device__ __forceinline__ float max_magnitude(float amax, const PairedRun<T, kCount>& run) {
   using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
   Pair most = bit_cast<Pair>(0U);
 #pragma unroll
@@ -26,11 +26,11 @@ __device__ __forceinline__ float max_magnitude(float amax, const PairedRun<T>& r
   return ptx::max_or_nan(amax, static_cast<float>(__hmax_nan(most.x, most.y)));
 }
 
-template <class T>
-__device__ __forceinline__ Pack<float, kNormRun> widened(const PairedRun<T>& run) {
-  Pack<float, kNormRun> wide;
+template <class T, int kCount>
+__device__ __forceinline__ Pack<float, kCount> widened(const PairedRun<T, kCount>& run) {
+  Pack<float, kCount> wide;
 #pragma unroll
-  for (int i = 0; i < kNormRun; i += 2) {
+  for (int i = 0; i < kCount; i += 2) {
     const std::uint32_t word = run.words.values[i / 2];
     const float2 pair = std::is_same_v<T, __half>
                             ? __half22float2(bit_cast<__half2>(word))

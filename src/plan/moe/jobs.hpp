@@ -26,7 +26,8 @@ struct Job {
   Kind kind = Kind::end;
   int group = 0;
   int slab = 0;
-  int part = 0;  ///< The tile across the channels, or the share of a slab that it combines.
+  int part = 0;  ///< The first tile across the channels, or the share of a slab that it combines.
+  int tiles = 1;
 };
 
 /// What the host knows of the list.
@@ -34,8 +35,9 @@ struct JobCounts {
   int gate_up_tiles = 0;  ///< For each group, as is the next.
   int down_tiles = 0;
   int slab_tiles = 0;
-  int combines = 0;  ///< For each slab.
-  int lag = 0;       ///< Jobs between a slab and its combining, in which its last tiles finish.
+  int job_tiles = 0;  ///< The most in a job of down.
+  int combines = 0;   ///< For each slab.
+  int lag = 0;        ///< Jobs between a slab and its combining, in which its last tiles finish.
 
   OCTAVO_HOST_DEVICE int slabs() const { return ceil_div(down_tiles, slab_tiles); }
 
@@ -43,6 +45,9 @@ struct JobCounts {
     const int left = down_tiles - slab * slab_tiles;
     return left < slab_tiles ? left : slab_tiles;
   }
+
+  /// Of down, for each group.
+  OCTAVO_HOST_DEVICE int jobs_of(int slab) const { return ceil_div(tiles_of(slab), job_tiles); }
 
   /// The first counter deals the jobs. Each slab has two more, and each group one.
   OCTAVO_HOST_DEVICE int counters(int groups) const { return 1 + 2 * slabs() + groups; }
@@ -53,7 +58,11 @@ class JobList {
   static constexpr int kDealer = 0;
 
   OCTAVO_HOST_DEVICE JobList(const JobCounts& counts, int groups)
-      : counts_(counts), groups_(groups), slabs_(counts.slabs()) {}
+      : counts_(counts),
+        groups_(groups),
+        slabs_(counts.slabs()),
+        full_jobs_(counts.jobs_of(0)),
+        last_jobs_(counts.jobs_of(slabs_ - 1)) {}
 
   OCTAVO_HOST_DEVICE Job at(int index) const {
     const int gate_ups = groups_ * counts_.gate_up_tiles;
@@ -62,12 +71,12 @@ class JobList {
     }
     index -= gate_ups;
     // After the lag, a slab's worth of tiles alternates with a slab's combines, while tiles last.
-    const int slab_jobs = groups_ * counts_.slab_tiles;
+    const int slab_jobs = groups_ * full_jobs_;
     const int lag = least(counts_.lag, slab_jobs);
     const int period = slab_jobs + counts_.combines;
     const int periods = index < lag ? 0 : (index - lag) / period;
     const int place = index - lag - periods * period;
-    const int downs = groups_ * counts_.down_tiles;
+    const int downs = groups_ * ((slabs_ - 1) * full_jobs_ + last_jobs_);
     const int downs_before = least(lag + periods * slab_jobs + least(place, slab_jobs), downs);
     if (place < slab_jobs && downs_before < downs) return down(downs_before, slab_jobs);
     const int combine = index - downs_before;
@@ -85,7 +94,7 @@ class JobList {
   OCTAVO_HOST_DEVICE Condition inputs_of(const Job& job) const {
     if (job.kind == Job::Kind::down) return {gated(job.group), counts_.gate_up_tiles};
     if (job.kind != Job::Kind::combine) return {};
-    return {multiplied(job.slab), groups_ * counts_.tiles_of(job.slab)};
+    return {multiplied(job.slab), groups_ * jobs_of(job.slab)};
   }
 
   /// Until what it overwrites has been read.
@@ -101,16 +110,23 @@ class JobList {
   OCTAVO_HOST_DEVICE static int combined(int slab) { return 2 + 2 * slab; }
   OCTAVO_HOST_DEVICE int gated(int group) const { return 1 + 2 * slabs_ + group; }
 
+  OCTAVO_HOST_DEVICE int jobs_of(int slab) const {
+    return slab + 1 < slabs_ ? full_jobs_ : last_jobs_;
+  }
+
   OCTAVO_HOST_DEVICE Job down(int number, int slab_jobs) const {
     const int slab = number / slab_jobs;
     const int place = number - slab * slab_jobs;
-    const int tiles = counts_.tiles_of(slab);
-    return {Job::Kind::down, place / tiles, slab, slab * counts_.slab_tiles + place % tiles};
+    const int first = place % jobs_of(slab) * counts_.job_tiles;
+    return {Job::Kind::down, place / jobs_of(slab), slab, slab * counts_.slab_tiles + first,
+            least(counts_.job_tiles, counts_.tiles_of(slab) - first)};
   }
 
   JobCounts counts_;
   int groups_;
   int slabs_;
+  int full_jobs_;  ///< `JobCounts::jobs_of` divides, which a GPU does slowly.
+  int last_jobs_;
 };
 
 }  // namespace octavo::plan::tiled

@@ -11,10 +11,14 @@ namespace octavo::plan::tiled {
 namespace {
 
 constexpr int kSwizzleBytes = 1024;
-/// Smaller slabs would fit L2, but blocks then wait for each other more than that saves.
-constexpr int kSlabBytes = 48 << 20;
-constexpr int kLagWaves =
-    3;  ///< By then a slab's last products are stored, so none waits for them.
+/// Slabs of the first size stay in L2. Blocks would wait for each other if they had but one tile,
+/// so they may grow to the second.
+constexpr int kCachedSlabBytes = 18 << 20;
+constexpr int kMostSlabBytes = 48 << 20;
+/// By then a slab's last products are stored, so none waits for them.
+constexpr int kLagWaves = 2;
+/// To draw a job and to report it each take a trip to L2, which a shorter one would not hide.
+constexpr int kLeastJobStages = 4;
 constexpr int kMostCombineStages = 8;  ///< In one job. Longer ones would end unevenly.
 
 /// FP8 sums are promoted once a stage, with one scale for each of a warp's strips of FP8 weights.
@@ -67,7 +71,9 @@ Quantized with_scales_by_column(Quantized rows) {
 
 int slab_tiles(const MoeProblem& problem, int down_tiles) {
   const int tile_bytes = problem.rows() * kChannels * size_of(problem.product_type());
-  return ceil_div(down_tiles, ceil_div(down_tiles, std::max(kSlabBytes / tile_bytes, 1)));
+  const int most =
+      std::max(kCachedSlabBytes / tile_bytes, std::clamp(kMostSlabBytes / tile_bytes, 1, 2));
+  return ceil_div(down_tiles, ceil_div(down_tiles, most));
 }
 
 }  // namespace
@@ -117,6 +123,7 @@ std::optional<Launch> launch_for(const MoeProblem& problem, const Target& target
                    ceil_div(problem.width(), problem.gate.has_up() ? kHalfChannels : kChannels),
                .down_tiles = down_tiles,
                .slab_tiles = slab,
+               .job_tiles = std::max(kLeastJobStages / ceil_div(problem.width(), kDepth), 1),
                .combines = ceil_div(slab_stages, job_stages),
                .lag = kLagWaves * blocks},
       .combining = {stage_pieces, job_stages}};

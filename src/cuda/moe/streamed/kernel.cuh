@@ -37,9 +37,12 @@ class Kernel {
         sums_(reinterpret_cast<float*>(shared + kGroupsBytes + warps() * product_.stage_bytes)) {}
 
   __device__ __forceinline__ void run() const {
-    // Down is admitted only once gate_up has waited for the routing, so it may sort at once.
+    ptx::warm_parameters(params_);
+    // Down is admitted only once gate_up has waited for the routing and the weights. So it waits
+    // only when it is about to load its tokens.
     if (!product_.is_down) {
       ptx::wait_for_prior_grid();
+      ptx::admit_next_grid();
       if (is_prefetcher(warps() / 2)) {
         prefetch(params_.gate_up, [&](int choice) {
           return params_.choices.expert_of(params_.top_k.quotient(choice),
@@ -48,24 +51,27 @@ class Kernel {
       }
     }
     groups_.sort(params_);
-    ptx::wait_for_prior_grid();
-    ptx::admit_next_grid();
     for (Round round(params_, product_, groups_);; round.advance()) {
       with_strips<kFormat, kType>(product_, params_.quantizes,
                                   [&](auto strip_at) { multiply(round, strip_at); });
-      if (!product_.is_down && round.is_last() && is_prefetcher(0)) {
-        prefetch(params_.down,
-                 [&](int group) { return group < groups_.count() ? groups_[group].expert : -1; });
-      }
+      ptx::wait_for_prior_grid();  // A warp with no steps has yet to, and `out` may be the input.
+      ptx::admit_next_grid();
       Meeting meeting;
+      // Or ptxas works out the lane's places before the first round, and then has to spill them.
+      const unsigned lane = kept(lane_index());
       if (product_.is_down) {
-        combine(round, meeting);
+        combine(round, meeting, lane);
       } else {
-        gate(round, meeting);
+        gate(round, meeting, lane);
       }
       meeting.attend();
       if (round.is_last()) break;
       __syncthreads();  // The next round overwrites the sums.
+    }
+    // Any sooner, this would hold up the loads of slower blocks.
+    if (!product_.is_down && is_prefetcher(warps() - 1)) {
+      prefetch(params_.down,
+               [&](int group) { return group < groups_.count() ? groups_[group].expert : -1; });
     }
   }
 
@@ -103,8 +109,12 @@ class Kernel {
       float sums[4] = {};
 #pragma unroll 1
       do {
+        // Loads land in order, so tokens that go first are quantised while the codes are on their
+        // way. Otherwise the codes go first, as down's need not wait for gate_up.
+        constexpr bool kTokensFirst = decltype(strip)::kQuantizesTokens;
+        if constexpr (kTokensFirst) load_tokens(stage, group.first_row, step);
         const auto codes = strip.load(step, stage);
-        load_tokens(stage, group.first_row, step);
+        if constexpr (!kTokensFirst) load_tokens(stage, group.first_row, step);
         ptx::commit_loads();
         ptx::wait_for_loads_but<0>(0);
         __syncwarp();
@@ -127,6 +137,7 @@ class Kernel {
     const unsigned col = step * kDepth + lane_index() * kWideRun;
     const bool exists = col < product_.cols;
     const std::byte* column = product_.tokens.data + (exists ? 2 * col : 0);
+    ptx::wait_for_prior_grid();
     unsigned i = 0;
 #pragma unroll 1
     do {
@@ -178,35 +189,36 @@ class Kernel {
 
   /// A warp takes one row of a unit. Its lanes have the unit's strips side by side, which are like
   /// a whole `gate_up` that is one strip wide.
-  __device__ __forceinline__ void gate(const Round& round, Meeting& meeting) const {
+  __device__ __forceinline__ void gate(const Round& round, Meeting& meeting, unsigned lane) const {
     if (round.units() == 0) return;
     const GateFunction& function = params_.gate;
-    const int col = static_cast<int>(lane_index() % kStripRows);
-    const int half = lane_index() / kStripRows & product_.log_halves;
+    const int col = static_cast<int>(lane % kStripRows);
+    const int half = lane / kStripRows & product_.log_halves;
     const unsigned end = round.first_row(round.units());
     for (unsigned task = round.first_row(0) + warp_; task < end; task += warps()) {
       const int strip = task / groups_.local_rows();
       const int row = task % groups_.local_rows();
       const float factor = params_.choices.input_factor(groups_.weight_of(row));
       const float own = results<1>(round, meeting, strip, half, row, col, factor).values[0];
-      const auto hidden = apply<1>(function, {WarpLanes::from(function.gate_row(col), own)},
-                                   {WarpLanes::from(function.up_row(col, kStripRows), own)});
-      if (lane_index() < kStripRows)
-        store_results(product_.out, row, strip * kStripRows + col, hidden);
+      const float hidden = apply(function, WarpLanes::from(function.gate_row(col), own),
+                                 WarpLanes::from(function.up_row(col, kStripRows), own));
+      if (lane < kStripRows)
+        store_results<1>(product_.out, row, strip * kStripRows + col, {hidden});
     }
   }
 
   /// A warp takes a unit of one token. A quad of lanes adds up every eighth choice.
-  __device__ __forceinline__ void combine(const Round& round, Meeting& meeting) const {
+  __device__ __forceinline__ void combine(const Round& round, Meeting& meeting,
+                                          unsigned lane) const {
     constexpr int kRun = 4;
     const int top_k = params_.top_k.value();
-    const int col = static_cast<int>(lane_index() % 4 * kRun);
+    const int col = static_cast<int>(lane % 4 * kRun);
     for (int task = warp_; task < round.units() * params_.tokens.value(); task += warps()) {
       const int strip = round.first_unit() + params_.tokens.quotient(task);
       const int token = params_.tokens.remainder(task);
       Pack<float, kRun> sums{};
       for (int first = 0; first < top_k; first += kWarpSize / 4) {
-        const int rank = first + static_cast<int>(lane_index() / 4);
+        const int rank = first + static_cast<int>(lane / 4);
         const int row = rank < top_k ? groups_.row_of(token * top_k + rank) : kMostRows;
         const bool is_local = row < groups_.local_rows();
         const float factor = is_local ? params_.choices.output_factor(groups_.weight_of(row)) : 0;
@@ -219,7 +231,7 @@ class Kernel {
       for (int i = 0; i < 3 * kRun; ++i) {
         sums.values[i % kRun] += __shfl_xor_sync(kAllLanes, sums.values[i % kRun], 4 << i / kRun);
       }
-      if (lane_index() < 4) store_results(product_.out, token, strip * kStripRows + col, sums);
+      if (lane < 4) store_results(product_.out, token, strip * kStripRows + col, sums);
     }
   }
 

@@ -19,8 +19,12 @@ class Round {
   __device__ Round(const Params& params, const Product& product, const Groups& groups)
       : params_(params), product_(product), groups_(groups) {
     const int units = product.strips * (product.is_down ? 1 : groups.count());
-    first_unit_ = params.blocks.quotient(units * static_cast<int>(blockIdx.x));
-    end_unit_ = params.blocks.quotient(units * static_cast<int>(blockIdx.x + 1));
+    // Blocks start in order, as those of the last launch end. So the last get the smaller shares.
+    const int block = static_cast<int>(blockIdx.x);
+    const int each = params.blocks.quotient(units);
+    const int larger = params.blocks.remainder(units);
+    first_unit_ = block * each + min(block, larger);
+    end_unit_ = first_unit_ + each + (block < larger ? 1 : 0);
   }
 
   __device__ int first_unit() const { return first_unit_; }

@@ -18,7 +18,7 @@
 #include "cuda/ptx/async_load.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/math.cuh"
-#include "cuda/quant/block.cuh"
+#include "cuda/quant/paired_run.cuh"
 
 namespace octavo::gpu::streamed {
 
@@ -60,6 +60,7 @@ __device__ __forceinline__ std::uint64_t scale_offset(const Product& product, un
 template <DType kType, class Decoder>
 class RecordStrip {
  public:
+  static constexpr bool kQuantizesTokens = false;
   static constexpr int kRecords = kDepth / records::kCols;
   using Codes = Pack<Chunk, 2 * kRecords>;
 
@@ -130,6 +131,7 @@ inline constexpr int kSpanCols = 4 * ptx::kChunkBytes;
 template <Format kFormat, DType kType, bool kQuantizes, int kSpanScales>
 class ByteStrip {
  public:
+  static constexpr bool kQuantizesTokens = kQuantizes;
   static constexpr int kSpans = kDepth / kSpanCols;
 
   struct Codes {
@@ -215,18 +217,18 @@ class ByteStrip {
 #pragma unroll 1
     for (unsigned row = 0; row < stage.rows; ++row) {
       auto* own = ptx::shared_pointer<Chunk>(stage.chunk(row, lane_index()));
-      const auto run = load_run<Value, kWideRun>(reinterpret_cast<const Value*>(own));
+      const auto run = bit_cast<PairedRun<Value, kWideRun>>(*own);
       float amax = max_magnitude(0, run);
 #pragma unroll
       for (int distance = 1; distance < kWarpSize; distance *= 2) {
         amax = ptx::max_or_nan(amax, __shfl_xor_sync(kAllLanes, amax, distance & (lanes - 1)));
       }
       const float scale = block_scale(amax, {});
-      const auto codes = Encoder(scale).encode(run);
-      Chunk widened;
+      const auto codes = Encoder(scale).encode(widened(run));
+      Chunk wide;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) widened.values[i] = widen(codes.values[i]);
-      *own = widened;
+      for (int i = 0; i < 4; ++i) wide.values[i] = widen(codes.values[i]);
+      *own = wide;
       if (quad() == 0) token_scales(stage, lane_index() / 4)[row] = scale;
     }
     __syncwarp();
@@ -240,12 +242,12 @@ class ByteStrip {
                                   float (&partial)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const std::uint32_t first = codes[0].values[i];
-      const std::uint32_t second = codes[1].values[i];
+      const auto [first_low, first_high] = ptx::halves_of(codes[0].values[i]);
+      const auto [second_low, second_high] = ptx::halves_of(codes[1].values[i]);
       const std::uint32_t* tokens = (i < 2 ? early : late).values + i % 2 * 2;
-      add_product<kOperands>(partial,
-                             {widen(first), widen(second), widen(first >> 16), widen(second >> 16)},
-                             tokens[0], tokens[1]);
+      add_product<kOperands>(
+          partial, {widen(first_low), widen(second_low), widen(first_high), widen(second_high)},
+          tokens[0], tokens[1]);
     }
   }
 

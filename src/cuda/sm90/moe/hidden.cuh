@@ -1,35 +1,39 @@
-// Turns a tile of gate_up into hidden values. A lane gates its own sums. The results then pass
-// through shared memory, which puts together all 128 that share a scale.
+// Stores a tile of gate_up as hidden values. Once a lane has gated its own sums, they pass through
+// shared memory, which puts together all 128 that share a scale.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/moe/expert.cuh"
-#include "cuda/ptx/wgmma.cuh"
 #include "cuda/quant/paired_run.cuh"
-#include "cuda/sm90/moe/factors.cuh"
+#include "cuda/sm90/moe/gate.cuh"
 
 namespace octavo::gpu::tiled {
 
 template <class T>
 class HiddenStore {
  public:
-  __device__ HiddenStore(const Params& params, const Assignment& job, const Factors& factors,
-                         const Thread& thread)
-      : params_(params), job_(job), factors_(factors), thread_(thread) {}
+  __device__ HiddenStore(const Params& params, const Assignment& job, const Thread& thread)
+      : params_(params), job_(job), thread_(thread) {}
 
-  __device__ __forceinline__ void store(const Sums<T>& sums) const {
+  __device__ __forceinline__ void store(const TileGate<T>& gate) const {
     const int rows = job_.rows.rows;
-    // With no up, each half of the tile makes a block of its own.
     const int blocks = params_.gate.has_up() ? 1 : 2;
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
 #pragma unroll 1
       for (int first = 0; first < rows; first += kStagedRows) {
+        const int end = min(first + kStagedRows, rows);
+        if (gate.is_usual()) {
+#pragma unroll
+          for (int row = 0; row < T::kMostTokens; row += kTokenStep) {
+            if (row >= first && row < end) stage(gate.usual(row / kTokenStep), row % kStagedRows);
+          }
+        } else {
 #pragma unroll 1
-        for (int row = first; row < min(first + kStagedRows, rows); row += kTokenStep) {
-          stage(gated(results(sums, row), block), row - first);
+          for (int row = first; row < end; row += kTokenStep) {
+            stage(gate.any(row / kTokenStep, block), row - first);
+          }
         }
         meet();
         send(first, job_.part * blocks + block);
@@ -41,13 +45,8 @@ class HiddenStore {
  private:
   /// Values that are to be quantised may lie outside fp16's range.
   using Value = std::conditional_t<T::kTokenType == DType::fp16, __half, __nv_bfloat16>;
-  /// A lane's share of `kTokenStep` rows of an MMA tile, in the order of its sums.
-  static constexpr int kShare = kTokenStep / 2;
-  using Share = Pack<float, kShare>;
-  using Halves = Pack<Share, 2>;
 
   __device__ static void meet() { ptx::wait_for_group<kConsumerThreads, 1>(0); }
-  __device__ static constexpr int row_of(int i) { return i / 4 * 8 + i % 2; }
 
   __device__ bool is_interleaved() const {
     return params_.gate.layout == Gate::Layout::interleaved;
@@ -58,58 +57,13 @@ class HiddenStore {
     return reinterpret_cast<Value*>(Shared::of(params_, thread_).staged[row]);
   }
 
-  __device__ __forceinline__ Halves results(const Sums<T>& sums, int row) const {
-    Halves halves{};
-    pick<0, T::kMostTokens / kTokenStep>(sums, row / kTokenStep, halves);
-#pragma unroll
-    for (int i = 0; i < 2 * kShare; ++i) {
-      float& value = halves.values[i / kShare].values[i % kShare];
-      value = fmaf(value, factors_.of_row(row + row_of(i % kShare)).factor,
-                   factors_.biases[i / kShare * 2 + i / 2 % 2]);
-    }
-    return halves;
-  }
-
-  /// Registers cannot be indexed, so a search finds the code that reads these.
-  template <int kFirst, int kEnd>
-  __device__ __forceinline__ void pick(const Sums<T>& sums, int share, Halves& halves) const {
-    if constexpr (constexpr int kMiddle = (kFirst + kEnd) / 2; kMiddle > kFirst) {
-      if (share < kMiddle) return pick<kFirst, kMiddle>(sums, share, halves);
-      pick<kMiddle, kEnd>(sums, share, halves);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2 * kShare; ++i) {
-        float& value = halves.values[i / kShare].values[i % kShare];
-        value = sums[i / kShare][kFirst * kShare + i % kShare] *
-                factors_.scales[i / kShare * 2 + i / 2 % 2];
-        ptx::pin(value);
-      }
-    }
-  }
-
-  __device__ __forceinline__ Share gated(Halves halves, int block) const {
-    auto& [gates, ups] = halves.values;
-    if (block > 0) gates = ups;
-    // Even rows' lanes hold only gates and odd rows' only ups, so each pair trades a half.
-    if (is_interleaved()) {
-#pragma unroll
-      for (int i = 0; i < kShare; ++i) {
-        const float traded =
-            __shfl_xor_sync(kAllLanes, is_odd() ? gates.values[i] : ups.values[i], 4);
-        gates.values[i] = is_odd() ? traded : gates.values[i];
-        ups.values[i] = is_odd() ? ups.values[i] : traded;
-      }
-    }
-    return apply(params_.gate, gates, ups);
-  }
-
   __device__ __forceinline__ void stage(const Share& hidden, int row) const {
     const int channel = thread_.warp * kWarpRows + thread_.row();
     const int col = is_interleaved() ? (channel + (is_odd() ? kHalfChannels : 0)) / 2 : channel;
     const int apart = is_interleaved() ? 4 : 8;
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
-      staged(row + thread_.col() + row_of(i))[col + i / 2 % 2 * apart] =
+      staged(row + thread_.col() + row_of_sum(i))[col + channel_of_sum(i) * apart] =
           static_cast<Value>(hidden.values[i]);
     }
   }
@@ -154,7 +108,6 @@ class HiddenStore {
 
   const Params& params_;
   const Assignment& job_;
-  const Factors& factors_;
   const Thread& thread_;
 };
 

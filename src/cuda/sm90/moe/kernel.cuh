@@ -50,7 +50,7 @@ __device__ __forceinline__ void consume(const Params& params, const Thread& thre
           store_products<T>(params, job, factors, finisher, sums, slab);
         });
       } else {
-        HiddenStore<T>(params, job, factors, finisher).store(sums);
+        HiddenStore<T>(params, job, finisher).store({params, factors, finisher, sums});
       }
     }
     __syncwarp();
@@ -83,9 +83,11 @@ __device__ __forceinline__ void produce(const Params& params, const Thread& thre
     if (!ptx::elect_one()) return;
     for (const Product& product : params.products) ptx::prefetch_map(&product.weights);
     ptx::prefetch_map(&params.hidden);
+    Scheduler<T> scheduler(params, thread);
+    scheduler.prefetch();
     // All that the other roles read or write follows a job that this thread has posted.
     ptx::wait_for_prior_grid();
-    Scheduler<T>(params, thread).run();
+    scheduler.run();
   } else if (ptx::elect_one()) {
     report_jobs(params, queue);
   }

@@ -58,6 +58,7 @@ void run(const MoeProblem& problem, const Launch& launch, const Queue& queue) {
          .top_k = Divisor(problem.top_k()),
          .group_rows = launch.stage.tokens,
          .counters = launch.jobs.counters(launch.most_groups),
+         .follows_quantizer = quantizes,
          .workspace = workspace},
         queue);
   start(launch.kernel,

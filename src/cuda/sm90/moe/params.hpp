@@ -73,12 +73,16 @@ struct Params {
   }
 };
 
+inline constexpr int kRouteThreads = 1024;
+
 struct RouteParams {
   Choices choices;
   Divisor top_k;
   int group_rows;
   int counters;
+  bool follows_quantizer;
   Workspace workspace;
+  int block_tokens = kRouteThreads / top_k.value();
 };
 
 void route(const RouteParams& params, const Queue& queue);

@@ -5,9 +5,11 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/moe/expert.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/quant/paired_run.cuh"
 #include "cuda/sm90/moe/factors.cuh"
 #include "cuda/warp.cuh"
 
@@ -105,6 +107,16 @@ __device__ __forceinline__ void load_products(const Params& params, const Assign
   }
 }
 
+/// As `load_run`. Of a pair in bf16, the compiler would take two instructions for the second.
+template <int kCount, class Value>
+__device__ __forceinline__ Pack<float, kCount> load_widened(const Value* first) {
+  if constexpr (std::is_same_v<Value, float>) {
+    return load_run<float, kCount>(first);
+  } else {
+    return widened(*reinterpret_cast<const PairedRun<Value, kCount>*>(first));
+  }
+}
+
 /// Adds up one piece, in the order of its choices. The lane has what two consumers held, whose
 /// channels are neighbours.
 template <class Value>
@@ -112,20 +124,31 @@ __device__ __forceinline__ void combine_piece(const Params& params, const Value*
                                               int token, int lane) {
   constexpr int kRun = 2 * kLaneChannels;
   Pack<float, kRun> sums{};
-#pragma unroll 4
-  for (int choice = 0; choice < static_cast<int>(params.choices.ids.cols); ++choice) {
-    const auto run = load_run<Value, kRun>(rows + choice * kChannels + lane * kRun);
+  const auto add = [&]<int kChoices> {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) sums.values[i] += run.values[i];
-  }
-  const int first = tile * kChannels + lane / 4 * kWarpRows + lane % 4 * 2;
-  with_float_type(params.out.dtype, [&]<class Result>(Result) {
+    for (int choice = 0; choice < kChoices; ++choice, rows += kChannels) {
+      const auto run = load_widened<kRun>(rows + lane * kRun);
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; ++i) {
-      if (first + lane_channel(i) >= static_cast<int>(params.out.cols)) continue;
-      store_results_as<Result, 2>(params.out, token, first + lane_channel(i),
-                                  {sums.values[i], sums.values[kLaneChannels + i]});
+      for (int i = 0; i < kRun; ++i) sums.values[i] += run.values[i];
     }
+  };
+  // Too few warps combine to hide a load, so each has several in flight.
+  int left = static_cast<int>(params.choices.ids.cols);
+#pragma unroll 1
+  for (; left >= 4; left -= 4) add.template operator()<4>();
+#pragma unroll 1
+  for (; left > 0; --left) add.template operator()<1>();
+
+  const int first = tile * kChannels + lane / 4 * kWarpRows + lane % 4 * 2;
+  const int cols = static_cast<int>(params.out.cols) - first;
+  with_float_type(params.out.dtype, [&]<class Result>(Result) {
+    with_result_store<Result>(params.out, token, first, [&](auto store) {
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) {
+        if (lane_channel(i) >= cols) continue;
+        store(lane_channel(i), Pack<float, 2>{sums.values[i], sums.values[kLaneChannels + i]});
+      }
+    });
   });
 }
 

@@ -12,25 +12,30 @@
 namespace octavo::gpu::tiled {
 namespace {
 
-constexpr int kRouteThreads = 1024;
-
-__device__ __forceinline__ int expert_of(const RouteParams& params, int choice) {
-  return params.choices.expert_of(params.top_k.quotient(choice), params.top_k.remainder(choice));
-}
-
-__device__ __forceinline__ void count(const RouteParams& params, int first, int end, int* counts) {
+/// Counts the choices of one rank, for every `block_tokens`th token of a range. Those of no local
+/// expert go before the first count.
+__device__ __forceinline__ void count(const RouteParams& params, int first, int end, int rank,
+                                      int* counts) {
   constexpr int kInFlight = 8;
-  for (first += static_cast<int>(threadIdx.x); first < end; first += kInFlight * kRouteThreads) {
-    int experts[kInFlight];
+  const int step = params.block_tokens;
+  const auto count_as = [&]<class Id>(Id) {
+    const ConstMatrix& ids = params.choices.ids;
+    const Id* next = element<Id>(ids, first, rank);
+#pragma unroll 1
+    for (int left = end - first; left > 0; left -= kInFlight * step) {
+      Id loaded[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      experts[i] = expert_of(params, min(first + i * kRouteThreads, end - 1));
-    }
+      for (int i = 0; i < kInFlight; ++i, next += step * ids.row_stride) {
+        loaded[i] = i * step < left ? *next : 0;
+      }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kRouteThreads < end && experts[i] >= 0) atomicAdd(&counts[experts[i]], 1);
+      for (int i = 0; i < kInFlight; ++i) {
+        const int expert = params.choices.local_expert(loaded[i]);
+        atomicAdd(counts + (i * step < left ? expert : -1), 1);
+      }
     }
-  }
+  };
+  params.choices.ids.dtype == DType::int64 ? count_as(std::int64_t{}) : count_as(std::int32_t{});
 }
 
 /// An expert's groups are about equal, as each decodes the weights whatever its width.
@@ -63,46 +68,54 @@ __device__ __forceinline__ void find_starts(const RouteParams& params, int* coun
   if (blockIdx.x == 0 && threadIdx.x == 0) *params.workspace.totals = total;
 }
 
+/// A block has whole tokens, and each of its threads one of their choices.
 __global__ void __launch_bounds__(kRouteThreads, 1)
     route_moe(const __grid_constant__ RouteParams params) {
-  extern __shared__ int counts[];
+  extern __shared__ int bins[];
+  int* const counts = bins + 1;
   const Choices& choices = params.choices;
-  const int all = static_cast<int>(choices.ids.rows) * params.top_k.value();
-  const int first = static_cast<int>(blockIdx.x) * kRouteThreads;
-  const int choice = first + static_cast<int>(threadIdx.x);
-  for (int i = static_cast<int>(threadIdx.x); i < choices.experts; i += kRouteThreads)
-    counts[i] = 0;
-  ptx::wait_for_prior_grid();
+  const int thread = static_cast<int>(threadIdx.x);
+  const int member = params.top_k.quotient(thread);
+  const int rank = params.top_k.remainder(thread);
+  const int token = static_cast<int>(blockIdx.x) * params.block_tokens + member;
+  const int tokens = member < params.block_tokens ? static_cast<int>(choices.ids.rows) : 0;
+  const int choice = token * params.top_k.value() + rank;
+  for (int i = thread; i < choices.experts; i += kRouteThreads) counts[i] = 0;
+  ptx::warm_parameters(params);
+  // The layer's own quantiser has waited for all that this needs, so the two can run side by side.
+  if (!params.follows_quantizer) ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
-  for (int i = choice; i < params.counters; i += static_cast<int>(gridDim.x) * kRouteThreads) {
+  for (int i = static_cast<int>(blockIdx.x) * kRouteThreads + thread; i < params.counters;
+       i += static_cast<int>(gridDim.x) * kRouteThreads) {
     params.workspace.counters[i] = 0;
   }
-  const int token = params.top_k.quotient(min(choice, all - 1));
-  const int expert = choice < all ? expert_of(params, choice) : -1;
-  const float weight = load_float(choices.weights, token, params.top_k.remainder(choice));
-  if (choice < all) params.workspace.is_local[choice] = expert >= 0;
+  const float weight = token < tokens ? load_float(choices.weights, token, rank) : 0;
+  const int expert = token < tokens ? choices.expert_of(token, rank) : -1;
+  if (token < tokens) params.workspace.is_local[choice] = expert >= 0;
 
   // Each barrier keeps this block's choices between those of earlier and of later blocks.
   __syncthreads();
-  count(params, 0, first, counts);
+  count(params, member, min(token, tokens), rank, counts);
   __syncthreads();
-  const int rank = expert >= 0 ? atomicAdd(&counts[expert], 1) : 0;
+  const int place = expert >= 0 ? atomicAdd(&counts[expert], 1) : 0;
   __syncthreads();
-  count(params, first + kRouteThreads, all, counts);
+  count(params, token + params.block_tokens, tokens, rank, counts);
   __syncthreads();
   find_starts(params, counts);
-  if (expert < 0) return;
-  params.workspace.rows[counts[expert] + rank] = {{token, choices.input_factor(weight)},
-                                                  {choice, choices.output_factor(weight)}};
+  if (expert >= 0) {
+    params.workspace.rows[counts[expert] + place] = {{token, choices.input_factor(weight)},
+                                                     {choice, choices.output_factor(weight)}};
+  }
+  ptx::wait_for_prior_grid();  // The next launch waits only for this one.
 }
 
 }  // namespace
 
 void route(const RouteParams& params, const Queue& queue) {
-  const int choices = static_cast<int>(params.choices.ids.rows) * params.top_k.value();
-  const LaunchShape shape{.blocks = ceil_div(choices, kRouteThreads),
-                          .threads = kRouteThreads,
-                          .shared_bytes = params.choices.experts * static_cast<int>(sizeof(int))};
+  const LaunchShape shape{
+      .blocks = ceil_div(static_cast<int>(params.choices.ids.rows), params.block_tokens),
+      .threads = kRouteThreads,
+      .shared_bytes = (1 + params.choices.experts) * static_cast<int>(sizeof(int))};
   launch<route_moe>(params, shape, queue.device, queue.stream);
 }
 

@@ -20,27 +20,40 @@ class Scheduler {
   __device__ Scheduler(const Params& params, const Thread& thread)
       : params_(params), ring_(params, thread), queue_(Shared::of(params, thread)) {}
 
+  /// Memory is idle while the choices are routed. Most experts will be chosen, so this draws the
+  /// start of what the first jobs are likely to be into L2.
+  __device__ __forceinline__ void prefetch() const {
+    constexpr int kPrefetchedStages = 8;
+    const Product& product = params_.products[0];
+    const int tiles = params_.jobs.gate_up_tiles;
+    const int block = static_cast<int>(blockIdx.x);
+#pragma unroll 1
+    for (int stage = 0; stage < min(product.stages, kPrefetchedStages); ++stage) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        ptx::prefetch_box_to_l2(weights_at(product, block / tiles, block % tiles, stage, half));
+      }
+    }
+  }
+
   __device__ __forceinline__ void run() {
-    int index = draw();
+    const int first = draw();
     const Counts totals = *params_.workspace.totals;
     const JobList list(params_.jobs, totals.groups);
-    for (Job job = list.at(index); job.kind != Job::Kind::end; job = list.at(index)) {
-      // A tile of down can be as short as a trip to L2, so its successor is drawn early. Other jobs
-      // are long or few, and a block that held two would leave another with none.
-      if (job.kind == Job::Kind::down) index = draw();
+    const bool gathers_products = totals.rows < params_.rows.value();
+    for (Job job = list.at(first); job.kind != Job::Kind::end; job = list.at(draw())) {
       const Group group = params_.workspace.groups[job.group];
       wait_for(list.inputs_of(job));
       wait_for(list.room_for(job));
       if (job.kind == Job::Kind::combine) {
-        const bool is_gathered = totals.rows < params_.rows.value();
-        queue_.post({job, group, list.counter_of(job), Pieces(params_, job).stages(), is_gathered});
-        with_products(params_, job.slab, [&](auto* slab) { load_pieces(job, is_gathered, slab); });
+        queue_.post(
+            {job, list.counter_of(job), Pieces(params_, job).stages(), gathers_products, {}});
+        with_products(params_, job.slab,
+                      [&](auto* slab) { load_pieces(job, gathers_products, slab); });
       } else {
-        queue_.post({job, group, list.counter_of(job), params_.product_of(job).stages,
-                     job.kind == Job::Kind::gate_up});
-        load_tile(job, group);
+        load_tiles({job, list.counter_of(job), params_.product_of(job).stages,
+                    job.kind == Job::Kind::gate_up, group});
       }
-      if (job.kind != Job::Kind::down) index = draw();
     }
     queue_.post({});
     ptx::admit_next_grid();
@@ -97,21 +110,42 @@ class Scheduler {
     return round_up(group.rows, kTokenStep) * kDepth * T::kTokenBytes;
   }
 
+  /// A *line* of the weights' map is a row of codes, or a strip of records.
+  static constexpr int kLineRows = T::kHasRecords ? records::kRows : 1;
+
+  __device__ static int line_bytes(const Product& product) {
+    return T::kHasRecords ? product.records.bytes() : kDepth;
+  }
+
+  __device__ static ptx::BoxAt weights_at(const Product& product, int expert, int tile, int stage,
+                                          int half) {
+    const int elements = line_bytes(product) / (T::kHasRecords ? kPackedElementBytes : 1);
+    return {&product.weights, product.channel(tile, half * kHalfChannels) / kLineRows,
+            stage * elements, expert};
+  }
+
+  /// The block takes a job one tile at a time. Each is made from the last in the queue, as this
+  /// thread has too few registers to keep it.
+  __device__ __forceinline__ void load_tiles(Assignment tile) {
+#pragma unroll 1
+    for (; tile.tiles > 0; --tile.tiles, ++tile.part) {
+      const Assignment& posted = queue_.post(tile);
+      load_tile(tile, tile.rows);
+      tile = posted;
+    }
+  }
+
   __device__ __forceinline__ void load_tile(const Job& job, const Group& group) {
-    constexpr int kLineRows = T::kHasRecords ? records::kRows : 1;
     const Product& product = params_.product_of(job);
-    const int line_bytes = T::kHasRecords ? product.records.bytes() : kDepth;
-    const int line_elements = T::kHasRecords ? line_bytes / kPackedElementBytes : kDepth;
-    const int half_bytes = kHalfChannels / kLineRows * line_bytes;
+    const int half_bytes = kHalfChannels / kLineRows * line_bytes(product);
     const std::uint64_t policy = ptx::cache_policy(group.siblings == 0);
 #pragma unroll 1
     for (int stage = 0; stage < product.stages; ++stage, ring_.advance()) {
       wait_for_stage();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int line = product.channel(job.part, half * kHalfChannels) / kLineRows;
         ptx::load_box(ptx::shared_pointer<std::byte>(ring_.weights() + half * half_bytes),
-                      {&product.weights, line, stage * line_elements, group.expert}, ring_.full(),
+                      weights_at(product, group.expert, job.part, stage, half), ring_.full(),
                       policy);
       }
       const int hidden_bytes = job.kind == Job::Kind::down ? load_hidden(group, stage) : 0;
@@ -130,9 +164,10 @@ __device__ __forceinline__ void report_jobs(const Params& params, JobQueue queue
     const Assignment& job = queue.next();
     if (job.kind == Job::Kind::end) return;
     const int counter = job.counter;
+    const bool is_last = job.tiles == 1;
     queue.wait_until_done();
     queue.free();
-    counter_at(params, counter).fetch_add(1, cuda::memory_order_release);
+    if (is_last) counter_at(params, counter).fetch_add(1, cuda::memory_order_release);
   }
 }
 

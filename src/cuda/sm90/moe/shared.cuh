@@ -38,11 +38,12 @@ inline constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
 inline constexpr int kGatherThreads = 2 * kWarpSize;
 inline constexpr int kQueueSlots = 4;
 
+/// One tile of a job, or all of one that combines. With padding it would be copied byte by byte.
 struct Assignment : Job {
-  Group rows;
   int counter;
   int stages;
-  bool is_gathered;  ///< Its rows. If they lie together, the scheduler loads them with TMA.
+  int is_gathered;  ///< Its rows. If they lie together, the scheduler loads them with TMA.
+  Group rows;
 };
 
 inline constexpr int kWidestTile = 160;
@@ -140,11 +141,12 @@ class JobQueue {
  public:
   __device__ explicit JobQueue(Shared& shared) : shared_(shared) {}
 
-  __device__ void post(const Assignment& job) {
+  __device__ const Assignment& post(const Assignment& job) {
     ptx::wait(&shared_.freed[slot()], lap() ^ 1);
-    shared_.jobs[slot()] = job;
+    const Assignment& posted = shared_.jobs[slot()] = job;
     ptx::arrive(&shared_.posted[slot()]);
     ++place_;
+    return posted;
   }
 
   /// The job stays in shared memory, and occupies no registers.
