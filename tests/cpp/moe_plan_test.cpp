@@ -129,6 +129,10 @@ TEST(MoePlan, FewTokensAreStreamedUnlessTheirBitsMustNotDependOnTheBatch) {
   problem.batch_invariant = true;
   EXPECT_FALSE(is_streamed(problem));
   EXPECT_FALSE(is_streamed(layer(128, 2048, 768, 128)));
+  // These have 180 strips for 132 blocks.
+  EXPECT_FALSE(is_streamed(layer(16, 2880, 2880, 128)));
+  EXPECT_TRUE(is_streamed(layer(16, 2880, 128, 128)));
+  EXPECT_TRUE(is_streamed(layer(2, 2880, 2880, 128)));
 }
 
 TEST(MoePlan, TheStreamedKernelKeepsMoreTokensWhereTheTiledOneCannotRun) {

@@ -8,7 +8,7 @@ import torch
 import octavo
 from experts import GATES, Layer, halves_of, through
 from octavo import Gate, QuantizedTensor
-from support import FLOATS, FP8, GuardedOutput, assert_same_bits, embed, transposed
+from support import FLOATS, GuardedOutput, assert_same_bits, embed, transposed
 
 # One stack of each kind, with the `input_format` that it runs with.
 KINDS = {
@@ -63,10 +63,9 @@ def test_every_gate_on_every_back_end(backend_device, gate):
 def passing_through(gate, pairs, **options):
     """A layer whose products only move values: the gate's results for rows of 128 inputs."""
     width = 128 if gate.layout == "ungated" else 64
-    eye, ones = torch.eye(128, device=pairs.device), torch.ones(1, 1, 1, device=pairs.device)
-    gate_up, down = (
-        QuantizedTensor(x[None].to(FP8), ones, (128, 128)) for x in (eye, eye[:, :width])
-    )
+    eye = torch.eye(128, device=pairs.device)[None]
+    # Both of a GPU's fused ways take these, and they are exact.
+    gate_up, down = (octavo.quantize_weight(x, "mxfp4") for x in (eye, eye[..., :width]))
     routing = torch.zeros_like(pairs[:, :1], dtype=torch.int32), torch.ones_like(pairs[:, :1])
     options |= {"gate": gate, "input_format": "none", "out_dtype": torch.float32}
     return octavo.moe(pairs, *routing, gate_up, down, **options)[:, :width]
@@ -82,11 +81,12 @@ REAL_GATES = {
 }
 
 
+@pytest.mark.parametrize("tokens", [16, 150])
 @pytest.mark.parametrize("name", REAL_GATES)
-def test_a_gate_value_by_value(backend_device, name):
+def test_a_gate_value_by_value(backend_device, name, tokens):
     """A GPU may round the result to bf16 twice, and take a sigmoid that is good to 2^-10."""
     gate, limit = REAL_GATES[name]
-    pairs = (torch.randn(16, 128) * 2).sinh().bfloat16().to(backend_device)
+    pairs = (torch.randn(tokens, 128) * 2).sinh().bfloat16().to(backend_device)
     want = through(gate, limit, pairs)
     inner, up = halves_of(gate, pairs.double().abs())
     size = (inner + (gate.gate_cap or 0)) * (up + (gate.up_cap or 0) + 1)
@@ -97,14 +97,15 @@ def test_a_gate_value_by_value(backend_device, name):
     assert ((got - want).abs() <= bound).all()
 
 
+@pytest.mark.parametrize("tokens", [2, 150])
 @pytest.mark.parametrize("name", REAL_GATES)
-def test_a_gate_does_not_hide_a_nan(device, name):
+def test_a_gate_does_not_hide_a_nan(device, name, tokens):
     gate, limit = REAL_GATES[name]
-    pairs = torch.ones(2, 128, dtype=torch.bfloat16, device=device)
+    pairs = torch.ones(tokens, 128, dtype=torch.bfloat16, device=device)
     pairs[0, 0] = math.nan
     got = passing_through(gate, pairs, limit=limit)
     assert got[0].isnan().all()
-    assert got[1].isfinite().all()
+    assert got[1:].isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -15,25 +15,29 @@ namespace octavo::plan {
 
 using FusedMoe = std::variant<streamed::Launch, tiled::Launch>;
 
+/// The streamed kernel shares out down in whole strips. With under two for each block, many may
+/// stand idle for half its time. Large experts then lose more than the tiled kernel takes to start.
+inline bool streams_unevenly(const MoeProblem& problem, int blocks) {
+  constexpr int kLeastRows = 64;  // With fewer, the tiled kernel may have too few jobs.
+  constexpr std::int64_t kLeastBytes = 128 << 20;
+  const ConstMatrix& down = problem.down.weights.codes;
+  const int strips = problem.hidden() / streamed::kStripRows;
+  return problem.rows() >= kLeastRows && 4 * strips < 3 * round_up(strips, blocks) &&
+         std::min(problem.rows(), problem.choices.experts) * down.rows * down.cols > kLeastBytes;
+}
+
 /// The streamed kernel starts sooner, but the tiled one then reads faster. It catches up earlier if
-/// the tokens are quantised, which the streamed kernel does again for every strip, or if the
-/// experts are large.
-inline bool repays_tiling(const MoeProblem& problem) {
-  constexpr std::int64_t kMostStreamedBytes = 400'000'000;
-  const auto bytes_of = [](const Projection& each) {
-    return each.weights.codes.rows * each.weights.codes.cols;
-  };
-  const std::int64_t most_bytes = std::min(problem.rows(), problem.choices.experts) *
-                                  (bytes_of(problem.gate_up) + bytes_of(problem.down));
+/// the tokens are quantised, which the streamed kernel does again for every strip.
+inline bool repays_tiling(const MoeProblem& problem, const streamed::Launch& streaming) {
   const int most_tokens = problem.must_quantize ? 8 : 16;
   return (problem.tokens() > most_tokens && problem.rows() > 8 * most_tokens) ||
-         (problem.rows() >= 64 && most_bytes > kMostStreamedBytes);
+         streams_unevenly(problem, streaming.blocks);
 }
 
 /// It does not depend on the problem's `out`.
 inline std::optional<FusedMoe> fused_moe_for(const MoeProblem& problem, const Target& target) {
   const auto streaming = streamed::launch_for(problem, target);
-  if (streaming && !repays_tiling(problem)) return *streaming;
+  if (streaming && !repays_tiling(problem, *streaming)) return *streaming;
   if (const auto tiling = tiled::launch_for(problem, target)) return *tiling;
   return streaming;
 }

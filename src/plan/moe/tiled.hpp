@@ -35,6 +35,8 @@ struct KernelShape {
   int most_tokens = 0;  ///< Whose sums fit in the registers.
 };
 
+/// Records by FP8 tokens measure no faster: their promotion leaves no registers in which to decode
+/// one record while another is multiplied.
 inline constexpr std::array kKernels = {
     KernelShape{{Format::fp8, DType::fp8}, 128},
     KernelShape{{Format::uint4, DType::bf16}, 144},

@@ -237,7 +237,7 @@ class Kernel {
 
   const Params& params_;
   const Product& product_;
-  int warp_ = WarpLanes::from(0, static_cast<int>(threadIdx.x) / kWarpSize);
+  int warp_ = uniform_warp();
   Groups& groups_;
   std::uint32_t stage_;
   float* sums_;
