@@ -20,7 +20,7 @@ class Gatherer {
   __device__ __forceinline__ void load(const Assignment& job, JobFactors& factors) {
     const Product& product = params_.product_of(job);
     const int rows = WarpLanes::from(0, job.rows.rows);
-    const int gathered_rows = WarpLanes::from(0, job.is_gathered ? rows : 0);
+    const int gathered_rows = WarpLanes::from(0, job.loader == Loader::gatherers ? rows : 0);
     load_factors(product, job, factors);
     find_sources(job);
 #pragma unroll 1

@@ -68,7 +68,7 @@ __device__ __forceinline__ void produce(const Params& params, const Thread& thre
       if (job.kind == Job::Kind::end) return;
       if (job.kind != Job::Kind::combine) {
         Gatherer<T>(params, ring).load(job, queue.factors());
-      } else if (job.is_gathered) {
+      } else if (job.loader == Loader::gatherers) {
         with_products(params, job.slab,
                       [&](auto* slab) { load_products(params, job, afresh(thread), ring, slab); });
       } else {

@@ -40,19 +40,17 @@ class Scheduler {
     const int first = draw();
     const Counts totals = *params_.workspace.totals;
     const JobList list(params_.jobs, totals.groups);
-    const bool gathers_products = totals.rows < params_.rows.value();
+    const Loader of_products = totals.rows < params_.rows.value() ? Loader::gatherers : Loader::tma;
     for (Job job = list.at(first); job.kind != Job::Kind::end; job = list.at(draw())) {
       const Group group = params_.workspace.groups[job.group];
       wait_for(list.inputs_of(job));
       wait_for(list.room_for(job));
       if (job.kind == Job::Kind::combine) {
-        queue_.post(
-            {job, list.counter_of(job), Pieces(params_, job).stages(), gathers_products, {}});
-        with_products(params_, job.slab,
-                      [&](auto* slab) { load_pieces(job, gathers_products, slab); });
+        queue_.post({job, list.counter_of(job), Pieces(params_, job).stages(), of_products, {}});
+        with_products(params_, job.slab, [&](auto* slab) { load_pieces(job, of_products, slab); });
       } else {
         load_tiles({job, list.counter_of(job), params_.product_of(job).stages,
-                    job.kind == Job::Kind::gate_up, group});
+                    job.kind == Job::Kind::gate_up ? Loader::gatherers : Loader::tma, group});
       }
     }
     queue_.post({});
@@ -73,7 +71,8 @@ class Scheduler {
   }
 
   template <class Value>
-  __device__ __forceinline__ void load_pieces(const Job& job, bool is_gathered, const Value* slab) {
+  __device__ __forceinline__ void load_pieces(const Job& job, Loader loader, const Value* slab) {
+    const bool is_gathered = loader == Loader::gatherers;
     const Pieces pieces(params_, job);
     const int piece_values = static_cast<int>(params_.choices.ids.cols) * kChannels;
 #pragma unroll 1

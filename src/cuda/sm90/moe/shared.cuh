@@ -38,11 +38,14 @@ inline constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
 inline constexpr int kGatherThreads = 2 * kWarpSize;
 inline constexpr int kQueueSlots = 4;
 
+/// Who loads a job's rows. TMA can if they lie together.
+enum class Loader { tma, gatherers };  // NOLINT(performance-enum-size): see below.
+
 /// One tile of a job, or all of one that combines. With padding it would be copied byte by byte.
 struct Assignment : Job {
   int counter;
   int stages;
-  int is_gathered;  ///< Its rows. If they lie together, the scheduler loads them with TMA.
+  Loader loader;
   Group rows;
 };
 
