@@ -89,6 +89,7 @@ auto grouped_op(const Tensor& a, const OptionalTensor& a_scales, const OptionalT
                 int64_t max_sms) {
   const Name name{"a", a_scales ? "codes" : ""};
   Call call(name, a);
+  GroupedOptions options{batch_invariant, narrowed(max_sms)};
   const auto finish = [&](const auto& inputs) {
     const Weight b = WeightArguments{codes,  scales, group_scales, zeros,
                                      format, rows,   cols,         {block_rows, block_cols}}
@@ -97,7 +98,7 @@ auto grouped_op(const Tensor& a, const OptionalTensor& a_scales, const OptionalT
         .call = call,
         .b = b,
         .groups = groups_of(call, a, b.parts().experts, counts, starts, offsets, row_ids),
-        .options = {batch_invariant, narrowed(max_sms)},
+        .options = options,
         .shape = with_last_axis(a.sizes(), b.parts().rows),
         .usual_type = a_scales ? ScalarType::BFloat16 : a.scalar_type()};
     return Finisher::finish(inputs, product, result);
@@ -105,8 +106,18 @@ auto grouped_op(const Tensor& a, const OptionalTensor& a_scales, const OptionalT
   if (a_scales && a.scalar_type() == ScalarType::Char) {
     return finish(call.int8_rows("a", a, *a_scales, a_sums));
   }
-  ConstQuantized inputs = a_scales ? call.quantized("a", a, *a_scales, {a_block_rows, a_block_cols})
-                                   : Quantized{call.checked_floats(name, a), {}, {}};
+  const Block block{a_block_rows, a_block_cols};
+  ConstQuantized inputs;
+  if (!a_scales) {
+    inputs.codes = call.checked_floats(name, a);
+  } else if (a.dim() == 3) {  // Masked rows, whose scales need not merge into one matrix.
+    const Experts shares = call.experts("a", a, *a_scales, block);
+    inputs = {call.view(name, a, DType::fp8), shares.first.scales, block};
+    inputs.scales.rows *= shares.count;
+    options.scale_stride = shares.scale_stride;
+  } else {
+    inputs = call.quantized("a", a, *a_scales, block);
+  }
   if (batch_invariant) inputs.codes = call.on_fast_path(name, a, inputs.codes);
   return a_scales ? finish(inputs) : finish(inputs.codes);
 }

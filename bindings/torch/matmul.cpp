@@ -88,7 +88,7 @@ auto matmul_op(const Tensor& a, const Tensor& a_scales, const OptionalTensor& a_
                const OptionalTensor& zeros, int64_t format, int64_t rows, int64_t cols,
                int64_t block_rows, int64_t block_cols, const Result& result,
                const OptionalTensor& bias, bool batch_invariant, int64_t max_sms,
-               bool constant_weights, int64_t plan) {
+               bool constant_weights, const OptionalTensor& c, int64_t plan) {
   Call call({"a", "codes"}, a);
   const Weight b = WeightArguments{codes,  scales, group_scales, zeros,
                                    format, rows,   cols,         {block_rows, block_cols}}
@@ -97,11 +97,15 @@ auto matmul_op(const Tensor& a, const Tensor& a_scales, const OptionalTensor& a_
   // The promise does not cover a copy that this call has just queued.
   options.constant_weights = constant_weights && !call.has_copies();
   const auto finish = [&](const auto& tokens) {
-    return Finisher::finish(call, with_last_axis(a.sizes(), b.parts().rows), result,
-                            ScalarType::BFloat16, 0, plan, [&](const Matrix& out) {
-                              return Matmul{ops::check_matmul(tokens, b, out, options),
-                                            call.context()};
-                            });
+    const Shape shape = with_last_axis(a.sizes(), b.parts().rows);
+    if (c) check_sizes({"c"}, *c, shape);
+    const auto job_for = [&](const Matrix& out) {
+      const Problem problem = ops::check_matmul(tokens, b, out, options);
+      // `c` is viewed only now, as an output that has no view must lie apart from all that were.
+      return Matmul{c ? ops::with_addend(problem, call.floats({"c"}, *c)) : problem,
+                    call.context()};
+    };
+    return Finisher::finish(call, shape, result, ScalarType::BFloat16, 0, plan, job_for);
   };
   if (format::description_of(b.parts().format).byte_tokens == DType::int8) {
     return finish(call.int8_rows("a", a, a_scales, a_sums));
@@ -170,7 +174,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
   define(library, "matmul",
          "Tensor a, Tensor a_scales, Tensor? a_sums, SymInt a_block_rows, SymInt a_block_cols, " +
              WeightArguments::schema("b"),
-         "bool constant_weights=False, ");
+         "bool constant_weights=False, Tensor? c=None, ");
   define(library, "linear", "Tensor x, " + WeightArguments::schema("weight") + "int input_format, ",
          "");
 }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -49,6 +50,9 @@ struct Groups {
 struct GroupedOptions {
   bool batch_invariant = false;  ///< A row's bits depend on no count and on no other row.
   int max_sms = 0;               ///< The most SMs that the matmul occupies; 0 means all.
+  /// For FP8 rows in masked groups, the elements from one expert's first scale to the next one's.
+  /// Left out, the scales' row stride says. DeepEP's need it: each expert's are column-major.
+  std::optional<std::int64_t> scale_stride{};
 };
 
 /// The scratch memory that `grouped_matmul` needs: at most 32 MB.

@@ -60,7 +60,7 @@ def _channels(codes: Tensor, *weight: Any) -> int:
 
 
 def _fake_matmul(a: Tensor, *rest: Any) -> Tensor | None:
-    _check_devices(f"a.codes a.scales a.sums _ _ {_weight_names('b')} out bias", a, *rest)
+    _check_devices(f"a.codes a.scales a.sums _ _ {_weight_names('b')} out bias _ _ _ c", a, *rest)
     return _new_product(a, _channels(*rest[4:]), rest[13], torch.bfloat16)
 
 

@@ -45,6 +45,14 @@ def matmul(
     return out
 
 
+def matmul_add(
+    a: QuantizedTensor, b: AnyWeight, c: Tensor, *, out: Tensor, batch_invariant: bool, max_sms: int
+) -> None:
+    """`out = a @ b.T + c`, rounded once, for `compat.deep_gemm`. `c` may be `out`."""
+    claim("out", out)
+    _native.matmul_out(*matmul_arguments(a, b), out, None, batch_invariant, max_sms, False, c)
+
+
 def linear(
     x: Tensor,
     weight: AnyWeight,

@@ -27,6 +27,7 @@ class Plan:
         bias: Tensor | None = None,
         *,
         constant_weights: bool = False,
+        c: Tensor | None = None,
     ) -> Tensor:
         options = (bias, self.batch_invariant, self.max_sms)
         if isinstance(a, Tensor):
@@ -34,7 +35,8 @@ class Plan:
                 *linear_arguments(a, b, self.input_format), out, *options, self.index
             )
         else:
-            _native.matmul_out(*matmul_arguments(a, b), out, *options, constant_weights, self.index)
+            operands = matmul_arguments(a, b)
+            _native.matmul_out(*operands, out, *options, constant_weights, c, self.index)
         return out
 
 

@@ -42,6 +42,16 @@ std::span<float> load_scales(const Weights& b, const Tile& tile, const Kernels& 
   return std::span(buffer).first(tile.channels);
 }
 
+void store_row(const Problem& problem, At at, std::span<float> results, const Kernels& kernels) {
+  if (problem.addend.data != nullptr) {
+    ChannelValues buffer;
+    const auto addend = std::span(buffer).first(results.size());
+    kernels.rows.load(problem.addend, at, addend);
+    std::ranges::transform(results, addend, results.begin(), std::plus());
+  }
+  kernels.rows.store(problem.out, at, results);
+}
+
 void store(const Problem& problem, const Tile& tile, const TileSums<float>& sums,
            const Kernels& kernels) {
   ChannelValues buffer;
@@ -49,7 +59,7 @@ void store(const Problem& problem, const Tile& tile, const TileSums<float>& sums
   for (int token = 0; token < tile.tokens; ++token) {
     const std::span results(sums.at(token, 0), tile.channels);
     std::ranges::transform(results, biases, results.begin(), std::plus());
-    kernels.rows.store(problem.out, {tile.first_token + token, tile.first_channel}, results);
+    store_row(problem, {tile.first_token + token, tile.first_channel}, results, kernels);
   }
 }
 
@@ -70,7 +80,7 @@ void store(const Problem& problem, const Tile& tile, const TileSums<std::int32_t
     std::ranges::copy(biases, results.begin());
     kernels.rows.finish(results, sums.at(token, 0), scales.data(),
                         per_channel ? zeros.data() : nullptr, token_scale, row_sum);
-    kernels.rows.store(problem.out, {row, tile.first_channel}, results);
+    store_row(problem, {row, tile.first_channel}, results, kernels);
   }
 }
 

@@ -30,20 +30,29 @@ __device__ __forceinline__ Pack<T, 4> convert_quad(const Quad& quad) {
   return results;
 }
 
-/// Stores the channels that exist. `first` is the first one's place in the output.
-template <class T>
-__device__ __forceinline__ void store_quad(const Destination& output, T* first, int channel,
-                                           const Quad& quad) {
-  const int count = static_cast<int>(output.matrix.cols) - channel;
-  const Pack<T, 4> results = convert_quad<T>(quad);
-  if (output.aligned_quads && count >= 4) {
-    *reinterpret_cast<Pack<T, 4>*>(first) = results;
-    return;
-  }
+/// Adds any addend to a token's results, and stores those whose channels exist.
+__device__ __forceinline__ void store_quad(const Destination& output, int token, int channel,
+                                           Quad quad) {
+  const Matrix& out = output.matrix;
+  const int count = static_cast<int>(out.cols) - channel;
+  if (count <= 0) return;
+  if (output.addend.data != nullptr) {
+    const Quad addend = load_quad(slice_rows(output.addend, token, 1), channel, 0);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (i < count) first[i * output.matrix.col_stride] = results.values[i];
+    for (int i = 0; i < 4; ++i) quad.values[i] += addend.values[i];
   }
+  with_float_type(out.dtype, [&]<class T>(T) {
+    T* const first = element<T>(out, token, channel);
+    const Pack<T, 4> results = convert_quad<T>(quad);
+    if (output.aligned_quads && count >= 4) {
+      *reinterpret_cast<Pack<T, 4>*>(first) = results;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) first[i * out.col_stride] = results.values[i];
+    }
+  });
 }
 
 }  // namespace octavo::gpu

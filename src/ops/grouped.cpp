@@ -37,11 +37,28 @@ Problem check_operands(const auto& a, const Weight& b, const GroupedOptions& opt
           .max_sms = options.max_sms};
 }
 
+/// The groups have been checked.
+std::int64_t check_scale_gap(const Problem& problem, std::int64_t scale_stride) {
+  if (problem.groups.layout != Groups::Layout::masked || problem.a.codes.dtype != DType::fp8) {
+    ops::refuse({"scale_stride"}, "expected none, as it is for FP8 rows in masked groups");
+  }
+  if (problem.experts() < 2) return 0;
+  return scale_stride - problem.m() / problem.experts() * problem.a.scales.row_stride;
+}
+
+/// A matrix that covers the rows' scales.
+ConstMatrix all_scales(const Problem& problem) {
+  const Tokens& a = problem.a;
+  if (a.scale_gap == 0) return a.scales;
+  const ConstMatrix first = slice_rows(a.scales, 0, problem.m() / problem.experts());
+  return ops::span_of(first, problem.experts(), first.rows * first.row_stride + a.scale_gap);
+}
+
 void check_apart(const ops::NamedMatrix& written, const Problem& problem) {
   ops::check_writable(
       written.name, written.matrix,
       {{{"a", problem.operands().has_quantized_tokens() ? "codes" : ""}, problem.a.codes},
-       {{"a", "scales"}, problem.a.scales},
+       {{"a", "scales"}, all_scales(problem)},
        {{"a", "sums"}, problem.a.sums},
        {ops::values_name(problem.groups), problem.groups.values},
        {{"starts"}, problem.groups.starts}});
@@ -56,6 +73,7 @@ Problem check_grouped(const auto& a, const Weight& b, const Groups& groups, cons
   ops::check_shape({"out"}, out, problem.m(), problem.n());
   problem.out = out;
   problem.groups = groups;
+  if (options.scale_stride) problem.a.scale_gap = check_scale_gap(problem, *options.scale_stride);
   check_apart({{"out"}, out}, problem);
   return problem;
 }

@@ -104,6 +104,18 @@ Problem check_problem(std::string_view a_name, const Tokens& a, std::string_view
           .constant_weights = options.constant_weights};
 }
 
+Problem with_addend(Problem problem, const ConstMatrix& c) {
+  const Matrix& out = problem.out;
+  check_floats({"c"}, c);
+  check_shape({"c"}, c, out.rows, out.cols);
+  const bool is_out = c.data == out.data && size_of(c.dtype) == size_of(out.dtype) &&
+                      (c.rows == 1 || c.row_stride == out.row_stride) &&
+                      (c.cols == 1 || c.col_stride == out.col_stride);
+  if (!is_out) check_writable({"out"}, out, {{{"c"}, c}});
+  problem.addend = c;
+  return problem;
+}
+
 std::optional<DType> permitted_type(std::optional<InputFormat> wanted, const Weights& weights) {
   if (wanted && *wanted > InputFormat::int8) {
     refuse({"input_format"}, "expected none, fp8 or int8, got ", static_cast<int>(*wanted));

@@ -29,6 +29,9 @@ Problem check_matmul(const auto& a, const Weight& b, const Matrix& out,
   return check_problem("a", check_tokens(a, weights), "b", weights, out, options);
 }
 
+/// The dense problem with `c` added to its results, as `compat.deep_gemm` offers. It may be `out`.
+Problem with_addend(Problem problem, const ConstMatrix& c);
+
 /// The 8-bit type that `wanted` lets inputs take, if any product has it and these weights.
 std::optional<DType> permitted_type(std::optional<InputFormat> wanted, const Weights& weights);
 

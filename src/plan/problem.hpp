@@ -21,6 +21,9 @@ struct Tokens : ConstQuantized {
   /// The floats that `linear` has yet to quantise into the codes, if any. A kernel that does so
   /// itself reads these, and nothing else here.
   ConstMatrix source{};
+  /// In masked groups, each expert's FP8 scales lie this many elements further on than the last
+  /// one's rows would have them.
+  std::int64_t scale_gap = 0;
 };
 
 /// A validated matmul. Rows of `a` are called tokens and rows of `b` channels. No block is larger
@@ -30,7 +33,9 @@ struct Problem {
   Weights b;
   Matrix out;
   ConstMatrix bias;  ///< Null data where there is none.
-  Groups groups{};   ///< Whose each row is, if `b` is a stack. Otherwise all rows are one group.
+  /// Added to the results before they are rounded. It may be `out`, or have null data.
+  ConstMatrix addend{};
+  Groups groups{};  ///< Whose each row is, if `b` is a stack. Otherwise all rows are one group.
   bool batch_invariant = false;
   int max_sms = 0;
   bool constant_weights = false;
@@ -60,7 +65,8 @@ struct Problem {
     part.b.is_stack = false;
     part.b.experts = 1;
     part.a.codes = slice_rows(a.codes, group.first_row, group.rows);
-    part.a.scales = slice_rows(a.scales, group.first_row, group.rows);
+    part.a.scales =
+        of_expert(slice_rows(a.scales, group.first_row, group.rows), group.expert, a.scale_gap);
     part.a.sums = slice_rows(a.sums, group.first_row, group.rows);
     part.out = slice_rows(out, group.first_row, group.rows);
     if (k() > 0) {

@@ -61,7 +61,9 @@ void matmul(const Problem& problem) {
   for (std::int64_t n = 0; n < problem.n(); ++n) {
     for (std::int64_t i = 0; i < k; ++i) channel[i] = format::value_of(problem.b, n, i);
     for (std::int64_t m = 0; m < problem.m(); ++m) {
-      store(problem.out, m, n, result(problem, m, n, Values(tokens).subspan(m * k, k), channel));
+      float value = result(problem, m, n, Values(tokens).subspan(m * k, k), channel);
+      if (problem.addend.data != nullptr) value += load(problem.addend, m, n);
+      store(problem.out, m, n, value);
     }
   }
 }

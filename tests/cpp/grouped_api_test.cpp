@@ -69,6 +69,25 @@ TEST_P(GroupedApi, MultipliesRaggedRowsWhateverTheWorkspaceHolds) {
   }
 }
 
+TEST_P(GroupedApi, MaskedScalesMayBeColumnMajorInEachExpert) {
+  Quantized a = quantized_rows(4, 256, {1, 128}, [](int) { return 1; });
+  const Matrix scales = filled(DType::fp32, 8, 1, [](int place) { return place; });
+  a.scales = {scales.data, DType::fp32, 4, 2, 1, 2};
+  const Experts b = experts(2, 128, 256);
+  const Matrix out = matrix(DType::fp32, 4, 128);
+  const GroupedOptions options{.scale_stride = 4};
+  const auto workspace = take(grouped_matmul_workspace_bytes(a, b, options, context()));
+  const auto run = [&](const Groups& groups) {
+    grouped_matmul(a, b, groups, out, workspace, options, context());
+  };
+  run(Groups::masked(indices({2, 2})));
+  synchronize();
+  EXPECT_EQ(load(out, 1, 0), (1 + 3) * 1 * 128);
+  EXPECT_EQ(load(out, 3, 0), (5 + 7) * 2 * 128);
+  EXPECT_THAT([&] { run(Groups::offsets(indices({2, 4}))); },
+              testing::ThrowsMessage<InvalidArgument>(testing::StartsWith("scale_stride: ")));
+}
+
 TEST_P(GroupedApi, MaskedActivationLeavesOtherRowsAlone) {
   const Matrix gate_up = filled(DType::bf16, 4, 256, [](int) { return 64; });
   const Quantized out = quantized(4, 128, {1, 128});

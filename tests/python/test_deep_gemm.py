@@ -12,6 +12,7 @@ from octavo import QuantizedTensor
 from octavo.compat import deep_gemm
 from octavo.compat.deep_gemm import _matmuls
 from support import (
+    FLOATS,
     GuardedOutput,
     assert_exact,
     assert_same_bits,
@@ -41,13 +42,55 @@ def test_dense(device, m, block):
     assert_exact(d, a, b)
 
 
-def test_dense_accumulates(device):
+def operators_of(call):
+    """Those that it runs, with any that those run in turn."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    return [event.name for event in profile.events() if "::" in event.name]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("k", [0, 101, 384])
+def test_dense_accumulates(backend_device, k, dtype):
+    a, b = operands(5, 202, k, backend_device)
+    d = torch.randn(5, 202, device=backend_device).to(dtype)
+    for c in (d, torch.randn(202, 5).to(d.device).T, d[0].half().clone().expand(5, -1)):
+        want = (product(a, b).float() + c).to(dtype)
+        deep_gemm.fp8_gemm_nt(pair(a), pair(b), d, c)
+        assert torch.equal(d, want)
+
+
+def test_dense_accumulates_in_batches_that_do_not_merge(device):
+    a, b = stack(2, 3, 128, (1, 128), device), integers(8, 128, (128, 128), device)
+    d = torch.ones(3, 2, 8, device=device).transpose(0, 1)
+    deep_gemm.fp8_gemm_nt(pair(a), pair(b), d, d)
+    assert torch.equal(d, product(a, b).float() + 1)
+
+
+def test_a_bad_addend_is_refused_before_anything_is_written(device):
     a, b = operands(5, 200, 384, device)
-    d = torch.full((5, 200), 3.0, device=device)
-    deep_gemm.fp8_gemm_nt(pair(a), pair(b), d, c=d)
-    assert torch.equal(d, product(a, b).float() + 3)
-    with pytest.raises(ValueError, match=r"c: expected shape \[5, 200\]"):
-        deep_gemm.fp8_gemm_nt(pair(a), pair(b), d, c=d[:1])
+    rows = torch.ones(6, 200, device=device)
+    for c, complaint in [
+        (rows[:1], r"c: expected shape \[5, 200\]"),
+        (rows[:5].int(), "c: expected bf16, fp16 or fp32"),
+        (rows[:5].to("meta"), "c: expected a tensor on"),
+        (rows[1:], "out: expected memory of its own, but it overlaps c"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            deep_gemm.fp8_gemm_nt(pair(a), pair(b), rows[:5], c)
+    assert (rows == 1).all()
+
+
+def test_an_addend_and_column_major_scales_take_no_other_operator(device):
+    a, b = (pair(each) for each in operands(5, 200, 384, device))
+    c, d = blank(5, 200, device=device), blank(5, 200, device=device)
+    assert operators_of(lambda: deep_gemm.fp8_gemm_nt(a, b, d, c)) == ["octavo::matmul_out"]
+
+    a = pair(stack(3, 10, 256, (1, 128), device), by_column=True)
+    b, d = pair(stack(3, 72, 256, (128, 128), device)), blank(3, 10, 72, device=device)
+    counts = torch.tensor([10, 0, 3], device=device)
+    ran = operators_of(lambda: deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, counts, 4))
+    assert ran == ["octavo::grouped_matmul_out"]
 
 
 @pytest.fixture(autouse=True)

@@ -174,6 +174,26 @@ def test_strides_are_honoured(backend_device, which, view, layout):
     case.assert_exact(octavo.grouped_matmul(**arguments, **groups))
 
 
+@pytest.mark.parametrize("block", [(128, 128), (32, 32), (1, 1024)], ids=str)
+@pytest.mark.parametrize("counts", [[3, 0, 9], [130, 20, 70]], ids=str)
+@pytest.mark.parametrize("k", [1024, 1001])
+def test_each_experts_masked_scales_may_lie_apart(backend_device, k, counts, block):
+    case = Grouped(counts, 72, k, backend_device, "masked", block)
+    codes, scales = case.a.codes, case.a.scales
+    padded = torch.nn.functional.pad(scales, (0, 0, 0, 4), value=math.nan)
+    for each in (padded[:, :-4], transposed(padded)[:, :-4]):
+        a = octavo.QuantizedTensor(codes, each, case.a.block)
+        case.assert_exact(octavo.grouped_matmul(a, case.b, **case.groups, out=case.blank()))
+
+
+def test_the_output_may_not_overlap_a_later_experts_scales(device):
+    case = Grouped([1, 1], 8, 128, device, "masked")
+    memory = torch.ones(2, 100, device=device)
+    a = octavo.QuantizedTensor(case.a.codes, memory[:, :4, None], case.a.block)
+    with pytest.raises(ValueError, match=r"out: .* overlaps a\.scales"):
+        octavo.grouped_matmul(a, case.b, **case.groups, out=memory[1, :64].view(2, 4, 8))
+
+
 def test_experts_may_share_one_matrix(backend_device):
     case = Grouped([5, 9], 136, 256, backend_device)
     case.b = replace(case.b, codes=case.b.codes[:1].expand(2, -1, -1))

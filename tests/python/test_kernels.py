@@ -37,6 +37,21 @@ def test_every_plan_is_exact(shape, dtype, row, select):
     assert_plans_are_right(case, select(case.plans(max_sms=max_sms)), dtype)
 
 
+@pytest.mark.usefixtures("gpu_backend")
+@over(ROWS, lambda row: row.inputs == FP8 and not row.format.has_records)
+@pytest.mark.parametrize("shape", [AWKWARD_SHAPES[i] for i in (0, 3, 4)], ids=str)
+def test_every_kernel_adds_to_its_output(shape, row):
+    m, n, k, max_sms = shape
+    case, c = Case(row, m, n, k, "cuda"), torch.randn(m, n, device="cuda").bfloat16()
+    want = (case.expected().float() + c).bfloat16()
+
+    def complaint_of(plan):
+        out = c.clone()
+        return None if torch.equal(plan.run(case.a, case.b, out, c=out), want) else "it is wrong"
+
+    assert_no_complaints(extremes(case.plans(max_sms=max_sms)), complaint_of)
+
+
 @pytest.mark.gpu
 @over([*KINDS, Row(Blocks(FP8, (48, 100)), FP8)])
 def test_the_slow_kernel(row):

@@ -52,6 +52,7 @@ def test_opcheck_dense(device, row, opcheck):
         operands = matmul_arguments(case.a, case.b)
         opcheck("matmul", (*operands, torch.float16, case.bias, True, 4))
         opcheck("matmul_out", (*operands, out, case.bias))
+        opcheck("matmul_out", (*operands, out, None, False, 0, False, torch.ones_like(out)))
     else:
         opcheck("linear", (*linear_arguments(case.a, case.b, None), None))
         opcheck("linear_out", (*linear_arguments(case.a, case.b, "none"), out, case.bias, True))

@@ -131,16 +131,18 @@ class SlowTile {
 
   __device__ __noinline__ static void store(const Problem& problem, int m, int n, Sum sum) {
     float bias = problem.has_bias() ? load_float(problem.bias, 0, n) : int8::kNoBias;
+    float result = 0;
     if constexpr (kExact) {
       if (problem.b.zeros.data != nullptr) {
         bias =
             int8::offset(load_float(problem.b.zeros, n, 0), load_float(problem.a.sums, m, 0), bias);
       }
-      store_float(problem.out, m, n,
-                  int8::result(sum, scale_of(problem.b, n, 0), scale_of(problem.a, m, 0), bias));
+      result = int8::result(sum, scale_of(problem.b, n, 0), scale_of(problem.a, m, 0), bias);
     } else {
-      store_float(problem.out, m, n, sum + bias);
+      result = sum + bias;
     }
+    if (problem.addend.data != nullptr) result += load_float(problem.addend, m, n);
+    store_float(problem.out, m, n, result);
   }
 
   /// A thread holds, of each 16 x 8 fragment, two neighbouring channels of two tokens.

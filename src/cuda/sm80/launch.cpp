@@ -41,8 +41,8 @@ void run(const Problem& problem, const auto& schedule, const Choice& choice, int
                           .threads = choice.warps() * plan::kWarpSize,
                           .shared_bytes = choice.shared_bytes(),
                           .overlaps = queue.overlaps};
-  const sm80::Params params{inputs_of(problem, choice), Destination::of(problem.out, problem.bias),
-                            choice.layout(), sm80::Schedule(schedule)};
+  const sm80::Params params{inputs_of(problem, choice), Destination::of(problem), choice.layout(),
+                            sm80::Schedule(schedule)};
   kLaunchers.at(choice.kernel)(choice.kernel, params, shape, queue.device, queue.stream);
 }
 

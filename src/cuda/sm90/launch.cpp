@@ -56,7 +56,7 @@ StreamedScales make_scales(const Problem& problem, const KernelShape& shape) {
   // to fill a box that is wider than the matrix.
   const bool boxed = shape.promotes() && !shape.swapped && a.block.rows == 1 &&
                      a.block.cols <= shape.k_per_scale && a.scales.cols >= steps &&
-                     plan::has_copyable_rows(a.scales);
+                     plan::has_copyable_rows(a.scales) && a.scale_gap == 0;
   const std::int64_t rows = problem.b.block.rows >= problem.n() ? 0 : problem.b.block.rows;
   return {Scales::of(problem, shape.k_per_scale),
           problem.b.group_scales,
@@ -84,18 +84,20 @@ Factors make_factors(const Problem& problem, bool with_scales) {
   return {
       {from(with_scales ? b.scales : ConstMatrix{}, problem.n(), 1, b.block.rows, b.scale_stride),
        from(transposed(problem.bias), problem.n(), int8::kNoBias),
-       from(with_scales ? a.scales : ConstMatrix{}, problem.m(), 1, a.block.rows),
+       from(with_scales ? a.scales : ConstMatrix{}, problem.m(), 1, a.block.rows, a.scale_gap),
        from(b.zeros, problem.n(), 0), from(a.sums, problem.m(), 0)},
       with_scales || problem.has_bias()};
 }
 
-Output make_output(const Matrix& out, const KernelShape& shape) {
+Output make_output(const Problem& problem, const KernelShape& shape) {
   constexpr std::int64_t kL2Bytes = 50 << 20;
+  const Matrix& out = problem.out;
   // The width is held to 16 bytes too, so that no row ends inside a 16-byte write.
-  const bool octets = size_of(out.dtype) == 2 && plan::has_copyable_rows(out) && out.cols % 8 == 0;
+  const bool octets = size_of(out.dtype) == 2 && plan::has_copyable_rows(out) &&
+                      out.cols % 8 == 0 && problem.addend.data == nullptr;
   const bool by_tma = octets && !(shape.swapped && shape.splits());
   const Box box = shape.swapped ? Box{kBoxTokens, kMmaRows} : Box{kWarpRows, subtile_cols(shape)};
-  return {Destination::of(out), octets, out.rows * out.cols * size_of(out.dtype) > kL2Bytes,
+  return {Destination::of(problem), octets, out.rows * out.cols * size_of(out.dtype) > kL2Bytes,
           by_tma ? make_tensor_map(out, box) : CUtensorMap{}};
 }
 
@@ -107,7 +109,7 @@ Params make_params(const Problem& problem, const Launch& launch) {
           .weights = make_weights(problem, launch),
           .records = launch.records,
           .scales = make_scales(problem, launch.shape()),
-          .output = make_output(problem.out, launch.shape())};
+          .output = make_output(problem, launch.shape())};
 }
 
 /// The blocks of K in which the whole grid loads about so many bytes of weights.

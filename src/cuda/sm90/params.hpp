@@ -92,7 +92,7 @@ struct Factors {
 };
 
 struct Output : Destination {
-  bool aligned_octets;  ///< It is 16-bit, and eight channels can be stored at once.
+  bool aligned_octets;  ///< It is 16-bit with no addend, and eight channels can be stored at once.
   bool outgrows_l2;
   CUtensorMap boxes;  ///< Set if `aligned_octets`, for kernels that store by TMA.
 };

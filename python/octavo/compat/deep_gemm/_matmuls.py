@@ -12,7 +12,7 @@ from torch import Tensor
 
 from octavo._arguments import FLOATS, check_tensor, check_tensors, tensor_pair
 from octavo._grouped import grouped_matmul
-from octavo._matmul import matmul
+from octavo._matmul import matmul, matmul_add
 from octavo._quantize import QuantizedTensor
 from octavo.compat.deep_gemm._absent import for_blackwell
 from octavo.compat.deep_gemm._contiguous import Layout
@@ -39,9 +39,7 @@ def fp8_gemm_nt(
         matmul(*operands, out=d, **_options())
         return
     check_tensors(c=c, d=d)
-    for name, tensor in (("c", c), ("d", d)):
-        check_tensor(name, tensor, [*a[0].shape[:-1], b[0].shape[0]], FLOATS)
-    torch.add(matmul(*operands, out_dtype=torch.float32, **_options()), c, out=d)
+    matmul_add(*operands, c, out=d, **_options())
 
 
 def fp8_gemm_nn(a: _Operand, b: _Operand, *rest: Any, **options: Any) -> None:

@@ -21,7 +21,8 @@ __device__ __forceinline__ void prefetch_scales(const Inputs& inputs, const plan
   });
   if (scales.tokens.data == nullptr) return;
   const int token = tile.first_token + min(static_cast<int>(threadIdx.x), tile.tokens - 1);
-  ptx::prefetch_to_l2(address_of(scales.tokens, scales.tokens_per_block.quotient(token), 0));
+  const ConstMatrix own = of_expert(scales.tokens, tile.expert, scales.token_gap);
+  ptx::prefetch_to_l2(address_of(own, scales.tokens_per_block.quotient(token), 0));
 }
 
 template <class Scale>
@@ -45,7 +46,9 @@ class AddBias {
   __device__ AddBias(const Params& params, const plan::Tile& /*tile*/, int channel)
       : biases_(load_quad(params.output.bias, channel, int8::kNoBias)) {}
 
-  __device__ static float token_scale(const Scales& /*scales*/, int /*token*/) { return 1; }
+  __device__ static float token_scale(const Scales& /*scales*/, int /*token*/, int /*expert*/) {
+    return 1;
+  }
 
   __device__ Quad operator()(Quad sums, int /*token*/, float /*token_scale*/) const {
 #pragma unroll
@@ -69,7 +72,9 @@ class ScaleChannels {
                     : Quad{{1, 1, 1, 1}}),
         biases_(load_quad(params.output.bias, channel, int8::kNoBias)) {}
 
-  __device__ static float token_scale(const Scales& /*scales*/, int /*token*/) { return 1; }
+  __device__ static float token_scale(const Scales& /*scales*/, int /*token*/, int /*expert*/) {
+    return 1;
+  }
 
   __device__ Quad operator()(Quad sums, int /*token*/, float /*token_scale*/) const {
 #pragma unroll
@@ -95,8 +100,8 @@ class ScaleFloats {
       : scales_(load_scales<float>(params.inputs.scales, tile, channel)),
         biases_(load_quad(params.output.bias, channel, int8::kNoBias)) {}
 
-  __device__ static float token_scale(const Scales& scales, int token) {
-    return *element<float>(scales.tokens, scales.tokens_per_block.quotient(token), 0);
+  __device__ static float token_scale(const Scales& scales, int token, int expert) {
+    return *scales.of_token(token, expert);
   }
 
   __device__ Quad operator()(Quad sums, int /*token*/, float token_scale) const {
@@ -128,7 +133,7 @@ class ScaleIntegers {
         zeros_(kMayHaveZeros ? load_quad(zeros_of(inputs_, tile), channel, 0) : Quad{}),
         biases_(load_quad(params.output.bias, channel, int8::kNoBias)) {}
 
-  __device__ static float token_scale(const Scales& scales, int token) {
+  __device__ static float token_scale(const Scales& scales, int token, int /*expert*/) {
     return load_float(scales.tokens, token, 0);
   }
 

@@ -48,24 +48,20 @@ __device__ __forceinline__ void store_from_staging(const Params& params, const p
   const Finisher finish(params, tile, channel);
   const int pitch = plan::sm80::staging_pitch(T::slice_warps(params.layout)) / 4;
   const int step = static_cast<int>(blockDim.x / quads);
-  with_float_type(output.matrix.dtype, [&]<class Out>(Out) {
-    int token = static_cast<int>(thread / quads);
-    Out* out = element<Out>(output.matrix, tile.first_token + token, channel);
 #pragma unroll 1
-    for (; token < tile.tokens; token += step, out += step * output.matrix.row_stride) {
-      const Four* parts = shared_memory<Four>() + token * pitch + quad;
-      Four sums = parts[0];
+  for (int token = static_cast<int>(thread / quads); token < tile.tokens; token += step) {
+    const Four* parts = shared_memory<Four>() + token * pitch + quad;
+    Four sums = parts[0];
 #pragma unroll 1
-      for (int slice = 1; slice < params.layout.split; ++slice) {
-        const Four part = parts[slice * T::kTokens * pitch];
+    for (int slice = 1; slice < params.layout.split; ++slice) {
+      const Four part = parts[slice * T::kTokens * pitch];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums.values[i] += part.values[i];
-      }
-      const int row = tile.first_token + token;
-      store_quad(output, out, channel,
-                 finish(sums, row, Finisher::token_scale(params.inputs.scales, row)));
+      for (int i = 0; i < 4; ++i) sums.values[i] += part.values[i];
     }
-  });
+    const int row = tile.first_token + token;
+    const float token_scale = Finisher::token_scale(params.inputs.scales, row, tile.expert);
+    store_quad(output, row, channel, finish(sums, row, token_scale));
+  }
 }
 
 /// The scales of a thread's tokens, in the order of its sums. Lanes load one in every 32 and trade.
@@ -77,7 +73,7 @@ __device__ __forceinline__ void load_token_scales(float (&own)[2 * T::kFragments
 #pragma unroll
   for (int first = 0; first < T::kTokens; first += kWarpSize) {
     const int token = tile.first_token + min(first + thread.lane, tile.tokens - 1);
-    loaded[first / kWarpSize] = Finisher::token_scale(scales, token);
+    loaded[first / kWarpSize] = Finisher::token_scale(scales, token, tile.expert);
   }
 #pragma unroll
   for (int i = 0; i < 2 * T::kFragments; ++i) {
@@ -86,7 +82,7 @@ __device__ __forceinline__ void load_token_scales(float (&own)[2 * T::kFragments
   }
 }
 
-/// For a lone slice, and an output of whole, aligned quads.
+/// For a lone slice, and an output of whole, aligned quads with no addend.
 template <class T, class Finisher>
 __device__ __forceinline__ void store_from_registers(const Sums<T, typename Finisher::Sum>& sums,
                                                      const Params& params, const plan::Tile& tile,
@@ -120,7 +116,8 @@ __device__ __forceinline__ void store(const Sums<T, typename Loop::Finisher::Sum
   const ThreadCoords thread(T{}, params.layout);
   const Destination& output = params.output;
   if constexpr (Loop::kHoldsQuads) {
-    if (params.layout.split == 1 && output.aligned_quads && output.matrix.cols % 4 == 0) {
+    if (params.layout.split == 1 && output.aligned_quads && output.matrix.cols % 4 == 0 &&
+        output.addend.data == nullptr) {
       store_from_registers<T, typename Loop::Finisher>(sums, params, tile, thread);
       __syncthreads();  // No warp still reads the ring.
       return;

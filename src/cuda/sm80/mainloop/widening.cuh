@@ -41,7 +41,7 @@ class WideningMainloop {
     const int token = tile.first_token + min(thread_.own_token<T>(), tile.tokens - 1);
     channel_scales_ =
         kept(channel_scales<float>(scales, tile, thread.first_channel(tile) + thread.lane));
-    token_scales_ = kept(element<float>(scales.tokens, scales.tokens_per_block.quotient(token), 0));
+    token_scales_ = kept(scales.of_token(token, tile.expert));
   }
 
   __device__ void multiply(Ring<T>& ring, Sums<T, float>& sums) const {

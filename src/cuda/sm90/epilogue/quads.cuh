@@ -1,4 +1,4 @@
-// Stores to an output of any type and strides.
+// Stores a swapped tile to an output of any type and strides.
 #pragma once
 
 #include <cstdint>
@@ -7,16 +7,6 @@
 #include "cuda/sm90/pipeline/thread.cuh"
 
 namespace octavo::gpu::sm90 {
-
-/// Stores those of a token's four neighbouring channels that exist.
-__device__ __forceinline__ void store_quad(const Output& output, int token, int channel,
-                                           float4 quad) {
-  const Matrix& out = output.matrix;
-  if (channel >= static_cast<int>(out.cols)) return;
-  with_float_type(out.dtype, [&]<class T>(T) {
-    gpu::store_quad(output, element<T>(out, token, channel), channel, bit_cast<Quad>(quad));
-  });
-}
 
 /// Stores a swapped tile's fragment, which starts at this token and channel of the tile.
 ///
@@ -40,7 +30,8 @@ __device__ __forceinline__ void store_swapped(const Output& output, const plan::
   const int token = first_token + thread.col() + kept % 2;
   const int channel = first_channel + kept / 2 * 8 + thread.row() - kept;
   if (token < tile.tokens) {
-    store_quad(output, tile.first_token + token, tile.first_channel + channel, values);
+    store_quad(output, tile.first_token + token, tile.first_channel + channel,
+               bit_cast<Quad>(values));
   }
 }
 

@@ -26,7 +26,8 @@ class SwappedEpilogue {
     }
   }
 
-  /// For fp32 and odd layouts. The fragments wait in the buffer, so that the long store is a loop.
+  /// For fp32, addends and odd layouts. The fragments wait in the buffer, so that the long store is
+  /// a loop.
   __device__ void store_by_quads(const plan::Tile& tile, const float* results,
                                  Subtiles owned = {}) const {
     constexpr int kPerBuffer = Stage::kBufferBytes / kFragmentBytes;

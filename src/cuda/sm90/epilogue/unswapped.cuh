@@ -6,7 +6,8 @@
 #include <cstdint>
 
 #include "cuda/ptx/copy.cuh"
-#include "cuda/sm90/epilogue/quads.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/quad.cuh"
 #include "cuda/sm90/epilogue/staging.cuh"
 
 namespace octavo::gpu::sm90 {
@@ -96,9 +97,25 @@ class UnswappedEpilogue {
     }
   }
 
-  /// For fp32 and for layouts that TMA cannot write. A buffer holds eight rows in fp32.
+  /// Each store waits for its addend, so the warp first draws all of its own into L2 at once.
+  __device__ void prefetch_addend(const plan::Tile& tile) const {
+    const ConstMatrix& addend = output_.addend;
+    if (addend.data == nullptr) return;
+    constexpr int kLineCols = kBankBytes / sizeof(float);
+    const int end = min(tile.first_channel + T::kCols, static_cast<int>(addend.cols));
+    const int row =
+        thread_.warp_row<T>(thread_.lane / kWarpRows % T::kMmaTiles) + thread_.lane % kWarpRows;
+    if (row >= tile.tokens) return;
+#pragma unroll 1
+    for (int channel = tile.first_channel; channel < end; channel += kLineCols) {
+      ptx::prefetch_to_l2(address_of(addend, tile.first_token + row, channel));
+    }
+  }
+
+  /// For fp32, addends, and layouts that TMA cannot write. A buffer holds eight rows in fp32.
   __device__ void store_by_quads(const plan::Tile& tile, const Results<T>& results,
                                  Subtiles owned) const {
+    prefetch_addend(tile);
     auto* staged = reinterpret_cast<float*>(staging_[0]);
 #pragma unroll
     for (int index = 0; index < T::kSubtiles * 2; ++index) {
@@ -119,7 +136,7 @@ class UnswappedEpilogue {
       for (int i = 4 * thread_.lane; i < end; i += 4 * kWarpSize) {
         store_quad(output_, tile.first_token + first_row + i / T::kSubtileCols,
                    tile.first_channel + first_col + i % T::kSubtileCols,
-                   *reinterpret_cast<const float4*>(staged + i));
+                   *reinterpret_cast<const Quad*>(staged + i));
       }
       __syncwarp();  // The next round overwrites the buffer.
     }

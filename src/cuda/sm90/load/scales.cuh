@@ -57,7 +57,7 @@ class ScaleLoader {
   }
 
   __device__ void load(const plan::Tile& tile) {
-    const float* tokens = token_row(tile.first_token + row_);
+    const float* tokens = token_row(tile, row_);
     const float* channels = channel_row(tile, row_);
     // A box must start on a 16-byte boundary, and is wasted on a few tokens.
     const bool fits_box = has_token_box() && tile.tokens > T::kTokens / 4 &&
@@ -106,8 +106,8 @@ class ScaleLoader {
     return T::kDecodes ? 1 << scales_.log_channels_per_scale : T::kChannelsPerScale;
   }
 
-  __device__ const float* token_row(int token) const {
-    return element<float>(scales_.tokens, scales_.tokens_per_block.quotient(token), 0);
+  __device__ const float* token_row(const plan::Tile& tile, int place) const {
+    return scales_.of_token(tile.first_token + place, tile.expert);
   }
 
   __device__ const float* channel_row(const plan::Tile& tile, int place) const {
@@ -129,7 +129,7 @@ class ScaleLoader {
     if (scales_.tokens_per_block.value() > 1) {
 #pragma unroll 1
       for (int i = row_; i < tile.tokens; i += kRowsPerCopy) {
-        ptx::load_word(pipeline_.token_scale(i, step_), token_row(tile.first_token + i) + offset);
+        ptx::load_word(pipeline_.token_scale(i, step_), token_row(tile, i) + offset);
       }
     } else if (tile.tokens == T::kTokens) {
 #pragma unroll
