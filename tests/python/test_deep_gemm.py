@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from deep_gemm_operands import pair
 from experts import stack
 from indexed import Paged, Ragged
 from octavo import QuantizedTensor
@@ -23,10 +24,6 @@ from support import (
     rows_of,
     values,
 )
-
-
-def pair(x, by_column=False):
-    return x.codes, deep_gemm.get_mn_major_tma_aligned_tensor(x.scales) if by_column else x.scales
 
 
 def blank(*shape, device):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from deep_gemm_operands import pair
 from experts import stack
 from indexed import Paged, Ragged
 from octavo.compat import deep_gemm
@@ -20,19 +21,11 @@ def packages():
     return deep_gemm, pytest.importorskip("deep_gemm", minversion="2.9")
 
 
-def pair(x):
-    return x.codes, x.scales
-
-
-def by_column(x):
-    return x.codes, deep_gemm.get_mn_major_tma_aligned_tensor(x.scales)
-
-
 def results(packages, name, a, b, *rest, **options):
     shape = *a.shape[:-1], N
     outs = [torch.full(shape, torch.nan, dtype=torch.bfloat16, device=DEVICE) for _ in packages]
     for package, out in zip(packages, outs, strict=True):
-        getattr(package, name)(by_column(a), pair(b), out, *rest, **options)
+        getattr(package, name)(pair(a, by_column=True), pair(b), out, *rest, **options)
     return outs
 
 
@@ -53,9 +46,9 @@ def test_dense(packages, m):
 def test_dense_with_an_addend(packages):
     a, b = operands(256, N, K, DEVICE, (1, 128), normals)
     c = torch.randn(256, N, device=DEVICE)
-    outs = c.clone(), c.clone()
+    outs, pairs = (c.clone(), c.clone()), [pair(each, by_column=True) for each in (a, b)]
     for package, out in zip(packages, outs, strict=True):
-        package.fp8_gemm_nt(by_column(a), by_column(b), out, out, recipe=(1, 1, 128))
+        package.fp8_gemm_nt(*pairs, out, out, recipe=(1, 1, 128))
     assert_agree(*outs, a, b)
 
 
