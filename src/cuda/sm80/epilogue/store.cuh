@@ -15,6 +15,11 @@ __device__ __forceinline__ Pack<Sum, 4> of_token(const Sum (&sums)[kHalves][4], 
   return {{sums[0][token], sums[0][2 + token], sums[1][token], sums[1][2 + token]}};
 }
 
+/// Each quad is one aligned store, with nothing to add.
+__device__ __forceinline__ bool takes_whole_quads(const Destination& output) {
+  return output.aligned_quads && output.matrix.cols % 4 == 0 && output.addend.data == nullptr;
+}
+
 /// Writes a slice's sums to the output staging, with a token to a row.
 template <class T, bool kHoldsQuads, class Sum>
 __device__ __forceinline__ void stage_sums(const Sums<T, Sum>& sums, const Layout& layout,
@@ -48,8 +53,8 @@ __device__ __forceinline__ void store_from_staging(const Params& params, const p
   const Finisher finish(params, tile, channel);
   const int pitch = plan::sm80::staging_pitch(T::slice_warps(params.layout)) / 4;
   const int step = static_cast<int>(blockDim.x / quads);
-#pragma unroll 1
-  for (int token = static_cast<int>(thread / quads); token < tile.tokens; token += step) {
+  const int first_token = static_cast<int>(thread / quads);
+  const auto results_of = [&](int token) {
     const Four* parts = shared_memory<Four>() + token * pitch + quad;
     Four sums = parts[0];
 #pragma unroll 1
@@ -59,9 +64,24 @@ __device__ __forceinline__ void store_from_staging(const Params& params, const p
       for (int i = 0; i < 4; ++i) sums.values[i] += part.values[i];
     }
     const int row = tile.first_token + token;
-    const float token_scale = Finisher::token_scale(params.inputs.scales, row, tile.expert);
-    store_quad(output, row, channel, finish(sums, row, token_scale));
+    return finish(sums, row, Finisher::token_scale(params.inputs.scales, row, tile.expert));
+  };
+  if (!takes_whole_quads(output)) {
+#pragma unroll 1
+    for (int token = first_token; token < tile.tokens; token += step) {
+      store_quad(output, tile.first_token + token, channel, results_of(token));
+    }
+    return;
   }
+  // The loop above finds the type and the address for each token, which costs up to 2%.
+  with_float_type(output.matrix.dtype, [&]<class Out>(Out) {
+    Out* out = element<Out>(output.matrix, tile.first_token + first_token, channel);
+#pragma unroll 1
+    for (int token = first_token; token < tile.tokens; token += step) {
+      *reinterpret_cast<Pack<Out, 4>*>(out) = convert_quad<Out>(results_of(token));
+      out += step * output.matrix.row_stride;
+    }
+  });
 }
 
 /// The scales of a thread's tokens, in the order of its sums. Lanes load one in every 32 and trade.
@@ -82,7 +102,7 @@ __device__ __forceinline__ void load_token_scales(float (&own)[2 * T::kFragments
   }
 }
 
-/// For a lone slice, and an output of whole, aligned quads with no addend.
+/// For a lone slice, and an output that takes whole quads.
 template <class T, class Finisher>
 __device__ __forceinline__ void store_from_registers(const Sums<T, typename Finisher::Sum>& sums,
                                                      const Params& params, const plan::Tile& tile,
@@ -114,10 +134,8 @@ __device__ __forceinline__ void store(const Sums<T, typename Loop::Finisher::Sum
                                       const Params& params, const plan::Tile& tile) {
   // Afresh, so that it takes no registers from the mainloop.
   const ThreadCoords thread(T{}, params.layout);
-  const Destination& output = params.output;
   if constexpr (Loop::kHoldsQuads) {
-    if (params.layout.split == 1 && output.aligned_quads && output.matrix.cols % 4 == 0 &&
-        output.addend.data == nullptr) {
+    if (params.layout.split == 1 && takes_whole_quads(params.output)) {
       store_from_registers<T, typename Loop::Finisher>(sums, params, tile, thread);
       __syncthreads();  // No warp still reads the ring.
       return;

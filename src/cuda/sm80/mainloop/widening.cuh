@@ -146,12 +146,14 @@ class WideningMainloop {
     for (int step = 0; step < kMmaSteps; ++step) {
       weight_reader_.read(codes.weights[step], stage.weights, step);
     }
+    // Where the warp has one scale, every lane reads the first copy, which saves a register.
+    const int first_channel = kChannelScales == 1 ? 0 : 4 * thread_.row();
 #pragma unroll
     for (int scale_step = 0; scale_step < T::kStageScales; ++scale_step) {
 #pragma unroll
       for (int i = 0; i < kChannelScales; ++i) {
         codes.channel_scales[scale_step][i] =
-            shared_at<float>(channel_scale(stage.weights, scale_step, 4 * thread_.row() + i));
+            shared_at<float>(channel_scale(stage.weights, scale_step, first_channel + i));
       }
     }
     return codes;
