@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.cuda.green_contexts import GreenContext
 
 import octavo
 from experts import GATES, QSERVE_STACKS, STACKS, Layer, may_quantize
@@ -132,6 +133,21 @@ def test_layers_on_several_streams_share_the_gpu(stack, tokens):
     torch.cuda.synchronize()
     for turn, got in enumerate(results):
         assert_same_bits(got, wants[turn // 3 % 3])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 7, 700])
+@pytest.mark.parametrize("stack", [None, "int4-32"])
+def test_it_ends_where_most_of_its_blocks_cannot_start(stack, tokens):
+    """As under MPS's limit on threads, the plan is for all SMs and the kernel gets a few."""
+    layer = Layer(tokens, "cuda", experts=30, hidden=1024, stack=stack)
+    want = layer.check()
+    torch.cuda.synchronize()
+    context = GreenContext.create(num_sms=8, device_id=0)
+    with torch.cuda.stream(stream := context.Stream()):
+        got = layer.run()
+    stream.synchronize()
+    assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("stack", QSERVE_STACKS)
