@@ -14,7 +14,8 @@ os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "VLLM_NO
 import torch
 import torch.nn.functional as F
 from vllm import ModelRegistry, _custom_ops
-from vllm.config import LoadConfig, VllmConfig, set_current_vllm_config
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import CompilationMode, LoadConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import (
     GroupCoordinator,
     destroy_distributed_environment,
@@ -58,6 +59,7 @@ def reduce_scatter(group, x, dim, sizes):
 
 
 Attention.forward = attend
+FixFunctionalizationPass.__call__ = lambda *_: None  # It looks up vLLM's kernels.
 GroupCoordinator.all_gatherv, GroupCoordinator.reduce_scatterv = all_gather, reduce_scatter
 _custom_ops.scaled_fp8_quant = lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale)
 utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(layer, "cpu_linear", F.linear)
@@ -140,6 +142,16 @@ class Served:
 
 def serve(folder, **options):
     return Served.by(config_of(folder, **options))
+
+
+def serve_compiled(folder, **options):
+    """With vLLM's own compiler and passes, which it would otherwise use only on a GPU."""
+    config = config_of(folder, enforce_eager=False, **options)
+    compilation = config.compilation_config
+    compilation.mode, compilation.ir_enable_torch_wrap = CompilationMode.VLLM_COMPILE, True
+    compilation.splitting_ops, compilation.compile_sizes = [], []
+    compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
+    return Served.by(config)
 
 
 def built(config):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.kernels.linear import (
     _get_linear_backend,
     _resolve_backend_kernels,
@@ -44,13 +45,17 @@ from octavo._engines.scope import (
 )
 from octavo._engines.vllm import VLLM, indexer
 from octavo._engines.vllm.experts import MoeMethod
+from octavo._engines.vllm.fusion import NormFusion
 from octavo._engines.vllm.holder import held_layers
 from octavo._engines.vllm.kernel import Kernel, has_kernel
 from octavo._engines.vllm.kernels import BY_SCHEME, OctavoNvFp4
 from octavo._engines.vllm.scope import why_not_engine, why_not_model
 
+_configure_passes = PostGradPassManager.configure
+
 
 def install() -> None:
+    PostGradPassManager.configure = _add_passes
     VLLM.replace(initialize_model, _build_model)
     VLLM.replace(_resolve_backend_kernels, _candidates)
     VLLM.replace(init_nvfp4_linear_kernel, _nvfp4_kernel)
@@ -84,6 +89,13 @@ def _build_model(vllm_config: Any, **options: Any) -> Any:
         layer_types = LinearBase, ParallelLMHead, RoutedExperts
         VLLM.logger.info(report(VLLM.name, model, layer_types, _is_taken, build.reasons))
     return model
+
+
+def _add_passes(manager: Any, config: Any) -> None:
+    """Octavo's comes last, so a norm that vLLM fuses with an all-reduce is left so."""
+    _configure_passes(manager, config)
+    if VLLM.is_on(config.additional_config):
+        manager.add(NormFusion())
 
 
 def _is_taken(layer: Any) -> bool:
