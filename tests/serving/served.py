@@ -22,6 +22,11 @@ OWN = {
     "mxfp4": ["--format", "mxfp4"],
     "nvfp4": ["--format", "nvfp4"],
 }
+QUANTISING_INPUTS = {"fp8", "fp8-64", "fp8-channel", "int8"}
+ON_A_GPU = [
+    *(("llama", name) for name in OWN),
+    *(("qwen3_moe", name) for name in ("fp8", "fp8-channel", "int4", "mxfp4", "nvfp4")),
+]
 # The recipes of foreign_checkpoints.py that either engine loads.
 RECIPES = [
     "awq", "ct-int4", "ct-mxfp4-and-mxfp8", "gptq-8-bit-and-dynamic", "gptq-symmetric-act-order",
@@ -125,3 +130,17 @@ def bytes_of(tensors):
     """Memory that they share counts once."""
     storages = [each.untyped_storage() for each in tensors]
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+def written_for_a_gpu(kind, name, parent):
+    """A checkpoint of `ON_A_GPU`, in sizes that the engines' kernels take."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"head_dim": 64, "num_hidden_layers": 1, "moe_intermediate_size": 256}
+    return tiny_models.quantized(kind, parent, *OWN[name], **sizes)[1]
+
+
+def generation_error(folder, tokens, log_probabilities):
+    """Against the reference, for the `tokens` that an engine gave after `TOKENS`."""
+    logits = reference(folder)(torch.cat([TOKENS, tokens[:-1]])[None]).logits[0].detach()
+    both = log_probabilities, logits[-len(tokens) :]
+    return distance(*(each - each.mean(1, True) for each in both))

@@ -8,7 +8,7 @@ import sys
 import torch
 
 from served import TOKENS
-from sglang_workers import options_of
+from sglang_workers import RANKS, options_of
 
 
 def generate(engine):
@@ -28,7 +28,8 @@ if __name__ == "__main__":
     from sglang import Engine
 
     first, second, ep_size, out = sys.argv[1:]
-    with Engine(**options_of(first, tp_size=2, ep_size=int(ep_size), log_level="info")) as engine:
+    options = options_of(first, tp_size=RANKS, ep_size=int(ep_size), log_level="info")
+    with Engine(**options) as engine:
         before = generate(engine)
         succeeded, message, *_ = engine.update_weights_from_disk(second)
         assert succeeded, message

@@ -1,7 +1,8 @@
-"""Runs SGLang's model runner on the CPU, with its own models, loaders and attention.
+"""Runs SGLang's model runner, with its own models, loaders and attention.
 
-SGLang chooses each layer's scheme as it would on an H100. Its compiled kernels are not installed,
-so one that is called raises an error.
+That is on the CPU, where SGLang chooses each layer's scheme as it would on an H100, unless
+`SERVING_DEVICE` is `cuda`. Its compiled kernels are not installed, so one that is called raises an
+error.
 """
 
 # ruff: noqa: E402
@@ -15,8 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-os.environ |= {"SGLANG_USE_CPU_ENGINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-os.environ["SGLANG_NCCL_SO_PATH"] = os.devnull  # If it finds PyTorch's NCCL, it uses it.
+DEVICE = os.environ.get("SERVING_DEVICE", "cpu")
+if DEVICE == "cpu":
+    os.environ |= {"SGLANG_USE_CPU_ENGINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ["SGLANG_NCCL_SO_PATH"] = os.devnull  # If it finds PyTorch's NCCL, it uses it.
+else:
+    os.environ["SGLANG_FORCE_FUSED_OP_BACKEND"] = "torch"  # For norms, gates and routers.
 
 
 class AbsentKernels(types.ModuleType):
@@ -26,11 +31,16 @@ class AbsentKernels(types.ModuleType):
         return mock.Mock(side_effect=NotImplementedError(f"sgl_kernel.{name} is not installed"))
 
 
-sys.modules["sgl_kernel"] = AbsentKernels("sgl_kernel")
+for part in ("", ".kvcacheio", ".quantization", ".utils"):
+    sys.modules[f"sgl_kernel{part}"] = AbsentKernels(f"sgl_kernel{part}")
+sys.modules["sgl_kernel"].weak_ref_tensor = lambda x: x  # A strong one only costs memory.
+sys.modules["sgl_kernel.utils"].is_arch_support_pdl = lambda: False
 
 import torch
 from sglang.benchmark import model_batch
 from sglang.srt.distributed import bootstrap
+from sglang.srt.layers.attention import fused_set_kv_buffer
+from sglang.srt.layers.dual_gemm import DualGemm
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import marlin_utils, modelopt_quant
@@ -45,34 +55,47 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context, reset_context
 from sglang.srt.server_args import PortArgs, ServerArgs
 
-from served import EXPERTS, OWN, RECIPES, TOKENS, distance, reference
+from served import EXPERTS, OWN, RECIPES, TOKENS, generation_error
 
 REFUSED = {"ct-mxfp4-and-mxfp8", "fp8-weight-only", "modelopt-blocks"}  # By SGLang itself.
 FOREIGN = [name for name in RECIPES if name not in REFUSED]
 SERVED = [name for name in (*OWN, *RECIPES) if name not in REFUSED]
+RANKS = 2 if DEVICE == "cpu" else 1  # Of a whole engine.
 REPACKED = ["int8-weight-only", "int4", "mxfp4", "nvfp4"]
 
-compressed_tensors._is_cpu, awq._is_cuda, marlin_utils._is_cuda = False, True, True
-compressed_tensors.CompressedTensorsConfig._check_scheme_supported = (
-    lambda _, capability, error=True: capability <= 90
-)
-marlin_utils.get_device_capability = lambda: (9, 0)
-nvfp4_experts = modelopt_quant.ModelOptNvFp4FusedMoEMethod
-nvfp4_experts.__init__ = mock.patch.multiple(
-    modelopt_quant, is_cuda=lambda: True, _worker_device_capability=lambda: (9, 0)
-)(nvfp4_experts.__init__)
-# On a CPU alone, SGLang pads a model's sizes and wants a NUMA node for each rank.
-model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
-bootstrap._bind_threads_if_cpu = lambda **_: None
+
+def choose_as_on_an_h100():
+    compressed_tensors._is_cpu, awq._is_cuda, marlin_utils._is_cuda = False, True, True
+    compressed_tensors.CompressedTensorsConfig._check_scheme_supported = (
+        lambda _, capability, error=True: capability <= 90
+    )
+    marlin_utils.get_device_capability = lambda: (9, 0)
+    nvfp4_experts = modelopt_quant.ModelOptNvFp4FusedMoEMethod
+    nvfp4_experts.__init__ = mock.patch.multiple(
+        modelopt_quant, is_cuda=lambda: True, _worker_device_capability=lambda: (9, 0)
+    )(nvfp4_experts.__init__)
+    # On a CPU alone, SGLang pads a model's sizes and wants a NUMA node for each rank.
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
+    bootstrap._bind_threads_if_cpu = lambda **_: None
+
+
+if DEVICE == "cpu":
+    choose_as_on_an_h100()
+    ON_DEVICE = {"attention_backend": "torch_native"}
+else:
+    DualGemm._select_mode = lambda *_: None  # It imports CuTe to learn that this is no Blackwell.
+    fused_set_kv_buffer.enable_fused_set_kv_buffer = lambda _: False  # PyTorch's rotary cannot.
+    ON_DEVICE = {"attention_backend": "triton", "sampling_backend": "pytorch"}
+    ON_DEVICE |= {"cuda_graph_max_bs_decode": 2, "cuda_graph_max_bs_prefill": 32}
 
 
 def options_of(folder, setting=True, **options):
     return {
         "model_path": str(folder),
         "model_loader_extra_config": json.dumps({} if setting is None else {"octavo": setting}),
-        "device": "cpu",
+        "device": DEVICE,
         "dtype": "bfloat16",
-        "attention_backend": "torch_native",
+        **ON_DEVICE,
         "grammar_backend": "none",
         "skip_tokenizer_init": True,
         "disable_hybrid_swa_memory": True,
@@ -96,8 +119,8 @@ class Served:
         prompts = [TOKENS[:-1].tolist()]
         requests = model_batch.prepare_synthetic_inputs_for_latency_test(1, 0, prompts)
         _, prefilled, batch = model_batch.extend(requests, self.runner)
-        _, decoded = model_batch.decode(TOKENS[-1:], batch, self.runner)
-        return torch.cat([prefilled, decoded]).float()
+        _, decoded = model_batch.decode(TOKENS[-1:].to(DEVICE), batch, self.runner)
+        return torch.cat([prefilled, decoded]).float().cpu()
 
     def update(self, folder, **options):
         updater = self.runner.weight_updater
@@ -126,7 +149,7 @@ def expected_logits(model):
 
 
 def assert_generates(folders, scratch, layers, ep_size=1):
-    """On two ranks, from the first checkpoint and then from the second.
+    """From the first checkpoint and then from the second.
 
     SGLang's kernels for these weights are not installed, so each rank must have run Octavo's.
     """
@@ -134,11 +157,9 @@ def assert_generates(folders, scratch, layers, ep_size=1):
     command = [sys.executable, program, *folders, str(ep_size), scratch / "out.pt"]
     run = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=900, check=False)
     assert run.returncode == 0, run.stderr
-    assert run.stderr.count(f"Octavo runs {layers} quantised layers") == 2
-    for folder, (tokens, got) in zip(folders, torch.load(scratch / "out.pt"), strict=True):
-        logits = reference(folder)(torch.cat([TOKENS, tokens[:-1]])[None]).logits[0].detach()
-        want = logits[-len(tokens) :]
-        assert distance(got - got.mean(1, True), want - want.mean(1, True)) < 0.02
+    assert run.stderr.count(f"Octavo runs {layers} quantised layers") == RANKS
+    for folder, generated in zip(folders, torch.load(scratch / "out.pt"), strict=True):
+        assert generation_error(folder, *generated) < 0.02
 
 
 def tensors_of(layer):
