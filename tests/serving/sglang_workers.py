@@ -22,6 +22,8 @@ if DEVICE == "cpu":
     os.environ["SGLANG_NCCL_SO_PATH"] = os.devnull  # If it finds PyTorch's NCCL, it uses it.
 else:
     os.environ["SGLANG_FORCE_FUSED_OP_BACKEND"] = "torch"  # For norms, gates and routers.
+    os.environ["SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"] = "1"
+    os.environ["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"  # Rust's needs one PyTorch.
 
 
 class AbsentKernels(types.ModuleType):
@@ -87,6 +89,7 @@ else:
     fused_set_kv_buffer.enable_fused_set_kv_buffer = lambda _: False  # PyTorch's rotary cannot.
     ON_DEVICE = {"attention_backend": "triton", "sampling_backend": "pytorch"}
     ON_DEVICE |= {"cuda_graph_max_bs_decode": 2, "cuda_graph_max_bs_prefill": 32}
+    ON_DEVICE |= {"mem_fraction_static": 0.99}  # The cache is capped, and others may share the GPU.
 
 
 def options_of(folder, setting=True, **options):
@@ -119,6 +122,7 @@ class Served:
         prompts = [TOKENS[:-1].tolist()]
         requests = model_batch.prepare_synthetic_inputs_for_latency_test(1, 0, prompts)
         _, prefilled, batch = model_batch.extend(requests, self.runner)
+        prefilled = prefilled.clone()  # With CUDA graphs, the next step has the same buffer.
         _, decoded = model_batch.decode(TOKENS[-1:].to(DEVICE), batch, self.runner)
         return torch.cat([prefilled, decoded]).float().cpu()
 

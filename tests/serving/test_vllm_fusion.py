@@ -9,10 +9,12 @@ pytest.importorskip("vllm", reason="`make test-serving` installs vLLM")
 
 import octavo
 from served import TOKENS, distance, reference
-from vllm_workers import Served, config_of, serve_compiled
+from vllm_workers import serve, serve_compiled
 
 # isort: split
 from torch._inductor import config as inductor_config
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 from octavo._engines.vllm.fusion import NormFusion
@@ -45,8 +47,8 @@ def test_vllms_compiler_runs_it(
 
 def test_it_is_added_only_where_octavo_is_on(checkpoint):
     for setting in (True, False):
-        config, manager = config_of(checkpoint("fp8-channel"), setting), PostGradPassManager()
-        manager.configure(Served.by(config).config)
+        served, manager = serve(checkpoint("fp8-channel"), setting=setting), PostGradPassManager()
+        manager.configure(served.config)
         assert any(isinstance(each, NormFusion) for each in manager.passes) == setting
 
 
@@ -152,3 +154,20 @@ def test_it_leaves_other_norms(layer):
 )
 def test_it_leaves_layers_that_may_want_16_bit_inputs(format, options, input_format):
     assert fusions(alone, weight_in(format, **options), input_format) == 0
+
+
+@pytest.mark.parametrize("backend", ["sm80", "sm90"])
+def test_on_a_gpu_it_needs_sm90(backend, monkeypatch):
+    monkeypatch.setattr(torch.ops.octavo, "backend", lambda _: backend)
+
+    def run(x, gains, codes, scales):
+        weight = octavo.Weight("fp8", codes, scales, (1, WIDTH), check=False)
+        return octavo.linear(rms_norm(x, gains, 1e-6), weight, input_format="fp8")
+
+    weight = weight_in("fp8")
+    with FakeTensorMode():
+        parts = (weight.codes, weight.scales)
+        inputs = [torch.empty(shape, device="cuda").bfloat16() for shape in ((9, WIDTH), WIDTH)]
+        inputs += [torch.empty(each.shape, dtype=each.dtype, device="cuda") for each in parts]
+        NormFusion()(graph := make_fx(run)(*inputs).graph)
+    assert ("octavo.matmul" in str(graph)) == (backend == "sm90")

@@ -20,19 +20,17 @@ from octavo._operands import INPUT_FORMATS
 
 _ADD = torch.ops.aten.add.Tensor
 _VIEWS = torch.ops.aten.reshape.default, torch.ops.aten.view.default
-_NORM, _ADDING_NORM = (
-    torch.ops.vllm_ir.rms_norm.default,
-    torch.ops.vllm_ir.fused_add_rms_norm.default,
-)
+_NORM = torch.ops.vllm_ir.rms_norm.default
+_ADDING_NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
 _QUANTIZER = {"floor": 1e-4, "power_of_two": False, "column_major": False}  # As `linear` has it.
-_LEAST_BLOCK = 128  # With narrower ones, `linear` finds 16-bit inputs faster.
+_LEAST_BLOCK = 128
 
 
 class NormFusion(InductorPass):  # type: ignore[misc]
     def __call__(self, graph: Graph) -> None:
         """vLLM sorts the nodes afterwards, and drops those that nothing uses."""
         for linear in graph.find_nodes(op="call_function", target=ops.linear.default):
-            if _takes_fp8(_arguments(linear)) and (norm := _Norm.making(linear.args[0])):
+            if _wants_fp8(linear) and (norm := _Norm.making(linear.args[0])):
                 with graph.inserting_before(linear):
                     _fuse(graph, norm, linear)
 
@@ -65,10 +63,15 @@ class _Norm:
         return None
 
 
-def _takes_fp8(linear: dict[str, Any]) -> bool:
-    is_fp8 = linear["weight_format"] == FORMATS["fp8"]
-    is_permitted = linear["input_format"] == INPUT_FORMATS.index("fp8")
-    return bool(is_fp8 and is_permitted and linear["weight_block_cols"] >= _LEAST_BLOCK)
+def _wants_fp8(linear: Node) -> bool:
+    """With narrow blocks, or without the sm90 kernels, 16-bit inputs are often the faster."""
+    named, device = _arguments(linear), _value(linear).device
+    return bool(
+        named["weight_format"] == FORMATS["fp8"]
+        and named["input_format"] == INPUT_FORMATS.index("fp8")
+        and named["weight_block_cols"] >= _LEAST_BLOCK
+        and (device.type == "cpu" or ops.backend(device.index) == "sm90")
+    )
 
 
 def _fuse(graph: Graph, norm: _Norm, linear: Node) -> None:
@@ -105,7 +108,7 @@ def _call(graph: Graph, target: Any, *arguments: Any, **options: Any) -> Node:
 def _arguments(node: Any) -> dict[str, Any]:
     """By name, with the defaults of those that were left out."""
     defaults = {each.name: each.default_value for each in node.target._schema.arguments}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
 def _value(node: Any) -> Any:
@@ -113,14 +116,17 @@ def _value(node: Any) -> Any:
 
 
 def _is_item(node: Node, index: int) -> bool:
-    return node.target is operator.getitem and node.args[1] == index
+    return node.target is operator.getitem and bool(node.args[1] == index)
 
 
 def _is_like(term: object, total: Node) -> bool:
-    return isinstance(term, Node) and statically_known_true(
-        sym_eq(_value(term).shape, _value(total).shape)
-    )
+    return isinstance(term, Node) and _always_equal(_value(term).shape, _value(total).shape)
 
 
 def _keeps_rows(view: Any) -> bool:
-    return statically_known_true(_value(view).shape[-1] == _value(view.args[0]).shape[-1])
+    return _always_equal(_value(view).shape[-1], _value(view.args[0]).shape[-1])
+
+
+def _always_equal(first: Any, second: Any) -> bool:
+    """It adds no guard, as vLLM drops them."""
+    return bool(statically_known_true(sym_eq(first, second)))
