@@ -22,7 +22,6 @@ OWN = {
     "mxfp4": ["--format", "mxfp4"],
     "nvfp4": ["--format", "nvfp4"],
 }
-QUANTISING_INPUTS = {"fp8", "fp8-64", "fp8-channel", "int8"}
 ON_A_GPU = [
     *(("llama", name) for name in OWN),
     *(("qwen3_moe", name) for name in ("fp8", "fp8-channel", "int4", "mxfp4", "nvfp4")),
@@ -37,6 +36,7 @@ EXPERT_RECIPES = [
     "gptq-experts", "gptq-symmetric", "gptq-symmetric-act-order", "gptq-symmetric-channel",
     "modelopt-fp8", "modelopt-nvfp4",
 ]  # fmt: skip
+QUANTISED_INPUTS = {"fp8", "fp8-64", "fp8-channel", "int8", "modelopt-fp8"}
 ONLY_EXPERTS = ("awq-experts", "gptq-experts", "gpt-oss")  # Their linear layers are not quantised.
 PARTS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 SIZES = {"hidden_size": 256, "intermediate_size": 512}

@@ -14,7 +14,7 @@ from served import (
     LAYERS,
     MOE_LAYERS,
     ON_A_GPU,
-    QUANTISING_INPUTS,
+    QUANTISED_INPUTS,
     distance,
     reference,
     written_for_a_gpu,
@@ -29,7 +29,7 @@ def test_it_serves_what_octavo_writes(kind, name, tmp_path):
     assert len(served.taken()) == (LAYERS if kind == "llama" else MOE_LAYERS) // 2
     assert served.runner.decode_cuda_graph_runner is not None
     error = distance(served.logits(), expected_logits(reference(folder)))
-    assert error < (0.1 if name in QUANTISING_INPUTS else 0.02)
+    assert error < (0.1 if name in QUANTISED_INPUTS else 0.02)
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("llama", LAYERS), ("qwen3_moe", MOE_LAYERS)])

@@ -10,7 +10,7 @@ pytest.importorskip("vllm", reason="needs vLLM, with its kernels")
 import vllm_engine
 from served import (
     ON_A_GPU,
-    QUANTISING_INPUTS,
+    QUANTISED_INPUTS,
     TOKENS,
     distance,
     generation_error,
@@ -26,7 +26,7 @@ def test_it_serves_what_octavo_writes(kind, name, is_on, tmp_path):
     got, kernels = vllm_engine.prompt_logits(folder, TOKENS, additional_config={"octavo": is_on})
     assert {"Octavo" in each for each in kernels} == {is_on}
     # vLLM's own kernels quantise MXFP4's inputs, whatever the checkpoint says.
-    quantises = name in QUANTISING_INPUTS or (name == "mxfp4" and not is_on)
+    quantises = name in QUANTISED_INPUTS or (name == "mxfp4" and not is_on)
     error = distance(got, reference(folder)(TOKENS[None]).logits[0].detach())
     assert error < (0.1 if quantises else 0.02)
 

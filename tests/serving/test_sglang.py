@@ -12,6 +12,7 @@ from octavo._cli import main
 from served import (
     DOWN,
     LAYERS,
+    QUANTISED_INPUTS,
     SIZES,
     add_what_transformers_needs,
     assert_holds,
@@ -34,7 +35,6 @@ from sglang_workers import (
     tensors_of,
 )
 
-QUANTISED_INPUTS = {"fp8", "fp8-64", "fp8-channel", "int8", "modelopt-fp8"}
 MOE = {"num_experts_per_tok": 4}
 # What each architecture's config needs. The experts are left unquantised.
 MODELS = {

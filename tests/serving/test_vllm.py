@@ -17,6 +17,7 @@ from served import (
     LAYERS,
     OWN,
     PARTS,
+    QUANTISED_INPUTS,
     RECIPES,
     TOKENS,
     add_what_transformers_needs,
@@ -33,11 +34,8 @@ from served import (
 from vllm_workers import Served, built, config_of, run_rank, serve, start_worker
 
 FOREIGN = [name for name in RECIPES if "act-order" not in name]
-# vLLM asks for FP8 inputs with the last two, whatever their configs say.
-QUANTISED_INPUTS = {
-    "fp8", "fp8-64", "fp8-channel", "int8", "modelopt-fp8",
-    "modelopt-blocks", "ct-mxfp4-and-mxfp8",
-}  # fmt: skip
+# vLLM asks for FP8 inputs with these two as well, whatever their configs say.
+QUANTISED_IN_VLLM = QUANTISED_INPUTS | {"modelopt-blocks", "ct-mxfp4-and-mxfp8"}
 # vLLM gives the parts of these checkpoints' fused layers one scale, before any kernel sees them.
 ALTERED_BY_FUSING = {"modelopt-fp8", "modelopt-nvfp4"}
 
@@ -51,14 +49,14 @@ def test_it_serves_the_checkpoints_values(checkpoint, name):
         if not (path.endswith(tuple(PARTS)) and name in ALTERED_BY_FUSING):
             assert_holds(layer, path, want)
     if name != "modelopt-nvfp4":
-        limit = 0.1 if name in QUANTISED_INPUTS else 0.02
+        limit = 0.1 if name in QUANTISED_IN_VLLM else 0.02
         assert distance(served.logits(), want(TOKENS[None]).logits[0]) < limit
 
 
 @pytest.mark.parametrize("name", ["fp8", "int8", "fp8-channel-weight-only", "int8-weight-only"])
 def test_it_quantises_inputs_only_if_the_checkpoint_does(checkpoint, name):
     folder = checkpoint(name)
-    assert quantises_inputs(serve(folder).model, folder) == (name in QUANTISED_INPUTS)
+    assert quantises_inputs(serve(folder).model, folder) == (name in QUANTISED_IN_VLLM)
 
 
 def test_it_passes_over_what_a_config_has_for_transformers(checkpoint, tmp_path):
@@ -181,7 +179,7 @@ def test_spawned_workers_each_take_their_shards(checkpoint, tmp_path):
         for name, (taken, logits) in zip(names, torch.load(tmp_path / f"{rank}.pt"), strict=True):
             want = reference(checkpoint(name))(TOKENS[None]).logits[0].detach()
             assert len(taken) == LAYERS, name
-            assert distance(logits, want) < (0.1 if name in QUANTISED_INPUTS else 0.02), name
+            assert distance(logits, want) < (0.1 if name in QUANTISED_IN_VLLM else 0.02), name
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8-channel", "int4", "nvfp4"])
