@@ -94,22 +94,23 @@ std::pair<indexer::Queries, indexer::Keys> operands_of(Call& call, const Tensor&
 
 void score_op(const Tensor& q, const Tensor& weights, const Tensor& keys,
               const OptionalTensor& scales, const Tensor& first, const Tensor& ends,
-              const Tensor& out, bool by_key, std::int64_t max_sms) {
+              const Tensor& out, bool by_key, bool batch_invariant, std::int64_t max_sms) {
   Call call({"q"}, q);
   const auto [queries, scored] = operands_of(call, q, weights, keys, scales, first, ends);
   indexer::score(queries, scored,
                  in_place(call, {"out"}, out, float_dtype_of({"out"}, out.scalar_type())),
-                 {by_key, narrowed(max_sms)}, call.context());
+                 {by_key, narrowed(max_sms), batch_invariant}, call.context());
 }
 
 void select_op(const Tensor& q, const Tensor& weights, const Tensor& keys,
                const OptionalTensor& scales, const Tensor& first, const Tensor& ends,
-               const Tensor& out, std::optional<std::int64_t> max_length, std::int64_t max_sms) {
+               const Tensor& out, std::optional<std::int64_t> max_length, bool batch_invariant,
+               std::int64_t max_sms) {
   Call call({"q"}, q);
   const auto [queries, scored] = operands_of(call, q, weights, keys, scales, first, ends);
   check_type({"out"}, out, ScalarType::Int, "int32");
   const Matrix view = in_place(call, {"out"}, out, DType::int32);
-  const indexer::SelectOptions options{max_length, narrowed(max_sms)};
+  const indexer::SelectOptions options{max_length, narrowed(max_sms), batch_invariant};
   indexer::select(queries, scored, view,
                   call.workspace(indexer::select_workspace_bytes(queries, scored, options)),
                   options, call.context());
@@ -148,7 +149,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(octavo, library) {
     library.def((name +
                  "(Tensor q, Tensor weights, Tensor keys, Tensor? scales, Tensor first, "
                  "Tensor ends, Tensor(a!) out, " +
-                 option + ", int max_sms) -> ()")
+                 option + ", bool batch_invariant, int max_sms) -> ()")
                     .c_str());
   };
   define("indexer_score", "bool by_key");

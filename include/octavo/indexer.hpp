@@ -64,6 +64,8 @@ using Keys = std::variant<RaggedKeys, PagedKeys>;
 struct ScoreOptions {
   bool by_key = false;  ///< Key `j` goes to column `j`, and not to its position in the row's range.
   int max_sms = 0;      ///< The most SMs that scoring occupies; 0 means all.
+  /// Ragged keys then give the bits that paged ones do, and on sm90 take longer.
+  bool batch_invariant = false;
 };
 
 /// Writes each row's scores, as far as `out` is wide, and nothing outside the row's range.
@@ -73,7 +75,8 @@ void score(const Queries& queries, const Keys& keys, const Matrix& out,
 struct SelectOptions {
   /// Ranges are cut to this length. It saves workspace, and so lets more rows share a launch.
   std::optional<std::int64_t> max_length{};
-  int max_sms = 0;  ///< The most SMs that scoring occupies; 0 means all.
+  int max_sms = 0;  ///< As for `score`.
+  bool batch_invariant = false;
 };
 
 /// The scratch memory that `select` needs: at most 120 MB, unless one request needs more.

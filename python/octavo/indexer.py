@@ -28,6 +28,7 @@ def scores(
     *,
     max_length: int | None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> Tensor:
     """Each row's scores, for its keys from `starts[i]` up to `ends[i]`, from column 0 on.
@@ -39,10 +40,12 @@ def scores(
         max_length: The columns of a new result, by default `N`. Longer ranges are cut.
         out: A bf16, fp16 or fp32 matrix to fill. It is left alone beyond each row's length, where
             a new result, which is fp32, takes the time to hold minus infinity.
+        batch_invariant: Gives the bits that `scores_paged` does, which on an H100 takes longer.
         max_sms: The most SMs that scoring occupies.
     """
     operands = ragged(q, keys, weights, starts, ends)
-    return _score(operands, math.prod(operands.keys.shape[:1]), max_length, out, max_sms)
+    capacity = math.prod(operands.keys.shape[:1])
+    return _score(operands, capacity, max_length, out, batch_invariant, max_sms)
 
 
 def scores_paged(
@@ -54,6 +57,7 @@ def scores_paged(
     *,
     max_length: int | None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> Tensor:
     """As `scores`, for the last `T` tokens of `B` requests whose keys are in a cache.
@@ -66,7 +70,7 @@ def scores_paged(
     """
     operands = paged(q, cache, weights, lengths, block_table)
     capacity = math.prod((*block_table.shape[1:], *cache.shape[1:2]))
-    return _score(operands, capacity, max_length, out, max_sms)
+    return _score(operands, capacity, max_length, out, batch_invariant, max_sms)
 
 
 def select(
@@ -79,6 +83,7 @@ def select(
     *,
     max_length: int | None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> Tensor:
     """The positions of each row's `k` best scores, counted from its start, as int32 `[M, k]`.
@@ -87,7 +92,8 @@ def select(
     as minus infinity. `max_length` cuts longer ranges, and saves workspace and launches where `N`
     is far more than any row has. The other arguments are those of `scores`.
     """
-    return _select(ragged(q, keys, weights, starts, ends), k, max_length, out, max_sms)
+    operands = ragged(q, keys, weights, starts, ends)
+    return _select(operands, k, max_length, out, batch_invariant, max_sms)
 
 
 def select_paged(
@@ -100,10 +106,12 @@ def select_paged(
     *,
     max_length: int | None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> Tensor:
     """As `select`, with the arguments of `scores_paged`."""
-    return _select(paged(q, cache, weights, lengths, block_table), k, max_length, out, max_sms)
+    operands = paged(q, cache, weights, lengths, block_table)
+    return _select(operands, k, max_length, out, batch_invariant, max_sms)
 
 
 def store(
@@ -147,6 +155,7 @@ def _score(
     capacity: int,
     max_length: int | None,
     out: Tensor | None,
+    batch_invariant: bool,
     max_sms: int | None,
 ) -> Tensor:
     if max_length is not None:
@@ -160,7 +169,7 @@ def _score(
             f"out: expected a matrix of at least {min(columns, capacity)} columns, "
             f"or a max_length that it has room for, got shape {list(out.shape)}"
         )
-    _native.indexer_score(*operands, out[:, :columns], False, max_sms or 0)
+    _native.indexer_score(*operands, out[:, :columns], False, batch_invariant, max_sms or 0)
     return out
 
 
@@ -169,6 +178,7 @@ def _select(
     k: int,
     max_length: int | None,
     out: Tensor | None,
+    batch_invariant: bool,
     max_sms: int | None,
 ) -> Tensor:
     check_count("k", k)
@@ -182,5 +192,5 @@ def _select(
     claim("out", out)
     if out.shape != (rows, k):
         raise ValueError(f"out: expected shape {[rows, k]}, got {list(out.shape)}")
-    _native.indexer_select(*operands, out, max_length, max_sms or 0)
+    _native.indexer_select(*operands, out, max_length, batch_invariant, max_sms or 0)
     return out

@@ -59,11 +59,12 @@ ScoreStep check_selecting(const Queries& queries, const Keys& keys, const Select
   return step;
 }
 
-Target aim(ScoreStep& step, int max_sms, const Context& context) {
-  ops::check_max_sms(max_sms);
+Target aim(ScoreStep& step, const auto& options, const Context& context) {
+  ops::check_max_sms(options.max_sms);
   const Target target = ops::target_of(context);
+  step.batch_invariant = options.batch_invariant;
   step.backend = target.backend;
-  step.sm_count = target.usable_sms(max_sms);
+  step.sm_count = target.usable_sms(options.max_sms);
   return target;
 }
 
@@ -75,7 +76,7 @@ void score(const Queries& queries, const Keys& keys, const Matrix& out, const Sc
   ops::check_floats({"out"}, out);
   ops::check_shape({"out"}, out, queries.weights.rows, out.cols);
   check_apart({"out"}, out, step);
-  const Target target = aim(step, options.max_sms, context);
+  const Target target = aim(step, options, context);
   check_values(step, context);
   step.out = out;
   step.by_key = options.by_key;
@@ -102,7 +103,7 @@ void select(const Queries& queries, const Keys& keys, const Matrix& out,
   const Batches batches(whole.ranges);
   ops::check_workspace(workspace, batches.bytes(), {{{"out"}, out}});
   check_apart({"workspace"}, ops::as_named(workspace.first(batches.bytes())).matrix, whole);
-  const Target target = aim(whole, options.max_sms, context);
+  const Target target = aim(whole, options, context);
   check_values(whole, context);
   if (is_empty(out)) return;
 

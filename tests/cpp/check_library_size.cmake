@@ -1,7 +1,7 @@
 # Fails if LIBRARY is too large, or has too many kernels. NM is the program that lists its symbols.
 
 set(most_bytes 30000000)
-set(most_kernels 325)
+set(most_kernels 326)
 
 file(SIZE "${LIBRARY}" bytes)
 

@@ -113,6 +113,13 @@ class Paged(Rows):
     def operands(self):
         return self.q, self.cache, self.weights, self.lengths, self.table
 
+    def as_ragged(self):
+        """Of its one request."""
+        [(keys, key_scales)] = self.requests
+        rows = Ragged([(0, end) for end in self.lengths[0].tolist()])
+        rows.q, rows.weights, rows.keys, rows.scales = self.q[0], self.weights, keys, key_scales
+        return rows
+
     def expected(self):
         tokens = self.q.shape[1]
         lengths = self.lengths.clamp(min=0).flatten().tolist()

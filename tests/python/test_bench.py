@@ -136,6 +136,12 @@ def test_bench_checks_the_indexer_before_it_times_it(device, is_paged, selected,
         measure(case, [], torch.device(device), use_recorded=False)
 
 
+@pytest.mark.parametrize("spread", sorted({case.spread for case in cases_of(["select_hard"])}))
+def test_bench_selects_from_hard_scores(device, spread):
+    case = IndexerCase("", 2, 1, 128, True, 8, heads=4, width=32, spread=spread)
+    assert measure(case, [], torch.device(device), use_recorded=False).octavo_us > 0
+
+
 def test_bench_limits_of_the_indexer():
     cases = IndexerCase("", 1, 2048, 4096, False), IndexerCase("", 64, 1, 32768, True)
     assert [case.limit_us for case in cases] == pytest.approx([68.73, 91.29], abs=0.01)

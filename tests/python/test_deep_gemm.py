@@ -367,6 +367,13 @@ def test_prefill_logits_in_each_form(device):
         deep_gemm.fp8_fp4_mqa_logits((q, q), *rest, 235)
 
 
+def test_invariant_prefill_logits_have_the_bits_of_paged_ones(device):
+    rows = Paged([300], 2, exact=False)
+    deep_gemm.set_batch_invariant(True)
+    got = deep_gemm.fp8_mqa_logits(*rows.as_ragged().arguments(device))
+    assert torch.equal(got.cpu(), rows.scores(device, max_length=300))
+
+
 def test_paged_logits_in_each_form(device):
     rows = Paged([70, 0, 130], 3)
     q, cache, weights, lengths, table = rows.arguments(device)

@@ -58,16 +58,64 @@ def test_any_batch(device, data):
     assert torch.equal(rows.select(device, k), rows.expected_best(k))
 
 
-@pytest.mark.parametrize("heads", [32, 64])
-def test_random_scores_are_close_and_do_not_depend_on_the_batch(backend_device, heads):
-    rows = Ragged([(7, 700)] * 9, heads=heads, exact=False)
-    got, want = rows.scores(backend_device, max_length=693), rows.expected_scores(693)
+def assert_close(got, want):
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 1e-3
+
+
+@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_random_scores_are_close_and_do_not_depend_on_the_batch(
+    backend_device, heads, batch_invariant
+):
+    rows = Ragged([(7, 700)] * 9, heads=heads, exact=False)
+    got = rows.scores(backend_device, max_length=693, batch_invariant=batch_invariant)
+    assert_close(got, rows.expected_scores(693))
     for count in (1, 2, 3):
         alone = Ragged([(100, 700)] * count, heads=heads)
         alone.q, alone.weights = rows.q[-count:], rows.weights[-count:]
         alone.keys, alone.scales = rows.keys, rows.scales
-        assert_same_bits(alone.scores(backend_device, max_length=600), got[-count:, 93:])
+        own = alone.scores(backend_device, max_length=600, batch_invariant=batch_invariant)
+        assert_same_bits(own, got[-count:, 93:])
+
+
+@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("tokens", [1, 2, 5])
+def test_batch_invariance_gives_ragged_keys_the_bits_of_paged_ones(backend_device, heads, tokens):
+    paged = Paged([900], tokens, heads, exact=False)
+    assert_same_bits(
+        paged.as_ragged().scores(backend_device, batch_invariant=True),
+        paged.scores(backend_device, max_length=900),
+    )
+
+
+@pytest.mark.parametrize("heads", [5, 64])
+def test_weights_and_codes_of_any_size(backend_device, heads):
+    """On sm90 each row's weighted sum of heads gets a scale of its own."""
+    rows = Ragged([(0, 200)] * 8, heads=heads, exact=False)
+    rows.weights *= torch.tensor([1e-33, 1e-8, 1, 1e8, 1e28, 1, 1, 1])[:, None]
+    rows.weights[5] *= torch.logspace(-9, 0, heads)
+    rows.q[6] = (torch.randn(heads, 128) / 100).to(FP8)
+    rows.q[7, 0], rows.weights[7, 0] = 0, 1e20
+    assert_close(rows.scores(backend_device), rows.expected_scores(200))
+
+
+def test_the_error_is_small_beside_the_products_where_the_relu_leaves_nothing(backend_device):
+    rows = Ragged([(0, 200)] * 3, exact=False)
+    rows.q, rows.keys = rows.q.float().abs().to(FP8), (-rows.keys.float().abs()).to(FP8)
+    assert not rows.scores(backend_device, batch_invariant=True).any()
+    assert rows.select(backend_device, 9, batch_invariant=True).tolist() == [[*range(9)]] * 3
+    got = rows.scores(backend_device)
+    rows.keys, rows.weights = (-rows.keys.float()).to(FP8), rows.weights.abs()
+    assert (got.abs() <= 2**-10 * rows.expected_scores(200)).all()
+
+
+@pytest.mark.parametrize("heads", [32, 64])
+def test_a_row_of_nan_or_zeros_leaves_its_neighbours_alone(backend_device, heads):
+    rows = Ragged([(0, 100)] * 8, heads=heads)
+    rows.q[1, 3, 77], rows.weights[2, 5], rows.weights[4] = math.nan, math.nan, 0
+    got, want = rows.scores(backend_device), rows.expected_scores(100).float()
+    assert want[1:3].isnan().all()
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -171,6 +219,10 @@ HARD_SCORES = {
     "narrow": lambda n: 1 + torch.randint(50, (n,)) * 2.0**-23,
     "rising": torch.arange,
     "falling": lambda n: -torch.arange(n),
+    "negative": lambda n: -torch.rand(n),
+    "mostly zeros": lambda n: (torch.randn(n) - 2).relu(),
+    "of every size": lambda n: torch.randn(n) * torch.exp2(torch.randint(-140, 120, (n,))),
+    "few outliers": lambda n: 1 + torch.rand(n) / 1000 + (torch.rand(n) < 0.002) * torch.randn(n),
     "both zeros": lambda n: torch.randn(n) * 0,
     # A sample at even distances sees only the best of the first, and none of the second.
     "sampled": lambda n: torch.randn(n) + 9 * (torch.arange(n) % 128 < 4),
@@ -196,9 +248,17 @@ def test_long_rows_beside_short_ones(device, kind, count):
     """The fewer the rows, the more blocks share each. Their parts end anywhere in a quad."""
     ends = [65_536, 100, 8192, 8193, 0, 16_385, 33_003] + [1025] * (count - 7)
     rows = with_scores(HARD_SCORES[kind](max(ends)), ends)
-    for most in (None, 8192):
+    for most in (None, 8192, 4096):
         got = rows.select(device, 500, max_length=most)
         assert torch.equal(got, rows.expected_best(500, most))
+
+
+@pytest.mark.parametrize("kind", HARD_SCORES)
+@pytest.mark.parametrize("count", [4096, 8192])
+def test_many_short_rows(device, kind, count):
+    rows = with_scores(HARD_SCORES[kind](count), list(range(count, 0, -count // 150)))
+    for k in (3, count // 2):
+        assert torch.equal(rows.select(device, k), rows.expected_best(k))
 
 
 @pytest.mark.parametrize("kind", ["normal", "equal", "rising", "sampled", "hidden"])
@@ -254,6 +314,35 @@ def test_a_replay_follows_new_lengths(gpu_backend):
     captured.copy_(lengths)
     graph.replay()
     assert torch.equal(got.cpu(), rows.expected_best(2048))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stale", [0, 33, 1500, 2**30])
+@pytest.mark.parametrize(("tokens", "page_keys"), [(1, 64), (1, 32), (2, 32), (4, 64), (4, None)])
+def test_a_replay_follows_lengths_that_the_launch_before_writes(stale, tokens, page_keys):
+    """Scoring starts while a selection runs, which only at its end puts the lengths in place."""
+    contexts = [70, 900, 2500, 4000]
+    values = torch.zeros(2**20).index_fill(0, torch.tensor(contexts), 1)
+    writer = with_scores(values).arguments("cuda")
+    if page_keys is None:
+        rows = Ragged([(0, end) for end in contexts], heads=64)
+        *operands, _ = rows.arguments("cuda")
+        lengths = torch.empty(4, dtype=torch.int32, device="cuda")
+        operands.append(lengths)
+    else:
+        rows = Paged(contexts, tokens, page_keys=page_keys)
+        operands = list(rows.arguments("cuda"))
+        operands[3] = lengths = torch.empty(4, dtype=torch.int32, device="cuda")
+    out, graph = torch.empty(len(rows.weights), 4000, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        lengths.fill_(stale)
+        out.fill_(-math.inf)
+        indexer.select(*writer, 4, out=lengths[None])
+        rows.score_call(*operands, max_length=4000, out=out)
+    want = rows.expected_scores(4000).float()
+    for _ in range(5):
+        graph.replay()
+        assert torch.equal(out.cpu(), want)
 
 
 @pytest.mark.gpu

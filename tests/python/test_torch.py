@@ -78,8 +78,8 @@ def test_opcheck(device, name, opcheck):
     scoring = paged(q, cache, head_weights, lengths, table)
     indices = torch.tensor([0, 3, 5], device=device)
     arguments = {
-        "indexer_score": (*scoring, x.new_zeros(4, 70), False, 0),
-        "indexer_select": (*scoring, lengths.new_zeros(4, 8), 70, 0),
+        "indexer_score": (*scoring, x.new_zeros(4, 70), False, False, 0),
+        "indexer_select": (*scoring, lengths.new_zeros(4, 8), 70, False, 0),
         "indexer_store": (x[:3, :32], indices, cache, True),
         "indexer_gather": (cache, table, indices, q.new_empty(5, 32), x.new_zeros(5, 1)),
         "prepare_padding": (indices, 3, 2, x.clone(), True),

@@ -12,7 +12,8 @@ pytest.importorskip("sglang", reason="`make test-serving` installs SGLang")
 from experts import stack
 from indexed import Paged, Ragged
 from octavo.compat import deep_gemm
-from sglang_workers import serve
+from octavo.compat.deep_gemm._settings import settings
+from sglang_workers import built, serve
 from support import assert_exact, operands, rows_of
 
 
@@ -36,6 +37,16 @@ def test_the_indexer_needs_no_deep_gemm(checkpoint, log):
     )
     assert torch.equal(got[want.isfinite()], want[want.isfinite()].float())
     assert "deep_gemm" not in sys.modules
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_batch_invariance_reaches_the_scores(checkpoint, is_asked, monkeypatch):
+    monkeypatch.setattr(settings, "batch_invariant", False)
+    built(
+        checkpoint("fp8"), json_model_override_args='{"index_topk": 32}',
+        enable_deterministic_inference=is_asked, attention_backend="triton",
+    )  # fmt: skip
+    assert settings.batch_invariant == is_asked
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ pytest.importorskip("vllm", reason="`make test-serving` installs vLLM")
 
 from indexed import Paged, best
 from octavo import indexer
+from octavo.compat.deep_gemm._settings import settings
 from vllm_workers import serve
 
 K = 32
@@ -78,6 +79,14 @@ def test_a_step_of_decoding_and_prefill(layer, tokens, monkeypatch):
     )  # fmt: skip
     assert torch.equal(out, rows.expected_best(K))
     assert layer.has_deep_gemm()
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_batch_invariance_reaches_the_scores(checkpoint, is_asked, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(is_asked)))
+    monkeypatch.setattr(settings, "batch_invariant", False)
+    serve(checkpoint("fp8"), hf_overrides={"index_topk": K})
+    assert settings.batch_invariant == is_asked
 
 
 def test_its_deep_gemm_layers_agree_with_its_triton_layers():

@@ -210,10 +210,12 @@ class IndexerCase(GpuCase):
     """How many keys each token keeps, or 0 to return the scores."""
     heads: int = 64
     width: int = 128
+    spread: str = ""
+    """If there is one, all keys have the same codes, and their scales spread the scores so."""
 
     @property
     def label(self) -> str:
-        return f"{self.requests} of {self.tokens}x{self.keys}"
+        return f"{self.requests} of {self.tokens}x{self.keys} {self.spread}".strip()
 
     @property
     def work(self) -> tuple[float, float]:

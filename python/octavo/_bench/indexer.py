@@ -26,6 +26,12 @@ from octavo.compat import deep_gemm
 
 PAGE_KEYS = 64
 CHECKED_ROWS = 4
+_SPREADS: dict[str, Callable[[Tensor], Tensor]] = {
+    "normal": torch.randn_like,
+    "equal": torch.ones_like,
+    "crowded": lambda positions: 1 + torch.rand_like(positions) / 10_000,
+    "rising": lambda positions: positions,
+}
 
 
 class _Batch:
@@ -40,6 +46,8 @@ class _Batch:
         self.ends = (ends + 1).repeat(case.requests, 1)
 
         self.keys = random_quantized(case.requests * case.keys, case.width, (1, case.width), device)
+        if case.spread:
+            self._spread_scores(device)
         if not case.is_paged:
             pair = self.keys.codes, self.keys.scales[:, 0]
             starts = torch.zeros_like(ends)
@@ -57,6 +65,13 @@ class _Batch:
             (self.q, cache, self.weights, self.ends, table)
             for table in tables.view(copies, case.requests, -1)
         ]
+
+    def _spread_scores(self, device: torch.device) -> None:
+        codes, scales = self.keys.codes, self.keys.scales
+        positions = torch.arange(len(codes), device=device) % self.case.keys
+        codes.copy_(codes[0].clone())
+        scales[:, 0] = _SPREADS[self.case.spread](positions.float())
+        self.weights.abs_()
 
     def expected(self) -> dict[int, Tensor]:
         """Some rows' scores."""
@@ -89,15 +104,19 @@ def entries(
 def _scorings(batch: _Batch, library: Any, overlaps: bool) -> Sequence[Call]:
     """The metadata is made once for all of a model's layers, and so is not timed."""
     case = batch.case
-    score, rest = library.fp8_mqa_logits, []
+    rest: list[object] = []
     if case.is_paged:
         sms = library.get_num_sms()
-        metadata = library.get_paged_mqa_logits_metadata(batch.ends, PAGE_KEYS, sms)
-        score, rest = library.fp8_paged_mqa_logits, [metadata, case.keys]
+        rest.append(library.get_paged_mqa_logits_metadata(batch.ends, PAGE_KEYS, sms))
+    name = "paged_mqa_logits" if case.is_paged else "mqa_logits"
+    # The older call can leave key `j` in column `j`, which is faster. DeepGEMM 2.9 has dropped it.
+    older = getattr(library, f"fp8_{name}", None)
 
-    def call(*arguments: object) -> Any:
+    def call(q: Tensor, *others: object) -> Any:
         library.set_pdl(overlaps)
-        return score(*arguments, *rest, clean_logits=False)
+        if older is None:
+            return getattr(library, f"fp8_fp4_{name}")((q, None), *others, *rest, case.keys)
+        return older(q, *others, *rest, *([case.keys] if case.is_paged else []), clean_logits=False)
 
     got = call(*batch.arguments[0])
     for row, expected in batch.expected().items():

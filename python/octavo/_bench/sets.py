@@ -164,6 +164,9 @@ def _indexer() -> Iterator[Case]:
         name, (requests, tokens, keys) = row.pop("set"), _sizes(row, "requests", "tokens", "keys")
         is_paged, selected = name.endswith("decode"), 2048 if name.startswith("select") else 0
         yield IndexerCase(name, requests, tokens, keys, is_paged, selected, recorded_us=_times(row))
+    shapes = (1, 1, 8192), (1, 1, 131072), (128, 1, 32768), (1, 2048, 8192), (1, 2048, 32768)
+    for shape, spread in itertools.product(shapes, ("normal", "equal", "crowded", "rising")):
+        yield IndexerCase("select_hard", *shape, shape[1] == 1, 2048, spread=spread)
 
 
 def _stacks() -> Iterator[Case]:

@@ -1,13 +1,15 @@
-// Sums over a block's threads.
+// Sums over a block's first threads.
 #pragma once
 
 #include <cstdint>
 
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/shared.cuh"
 #include "cuda/warp.cuh"
 
 namespace octavo::gpu {
 
-/// It lies in shared memory. Its one barrier does not guard its next use, so the block must pass
+/// It lies in shared memory. Its one barrier does not guard its next use, so the threads must pass
 /// another between any two.
 template <class T, int kThreads>
 class BlockScan {
@@ -20,11 +22,24 @@ class BlockScan {
   __device__ Sums of(T value) {
     const int warp = static_cast<int>(threadIdx.x / WarpLanes::kCount);
     const int lane = WarpLanes::index();
-    const T within_warp = WarpLanes::running_sum(value);
+    const T within_warp = running_sum(value);
     if (lane == WarpLanes::kCount - 1) totals_[warp] = within_warp;
-    __syncthreads();
+    ptx::wait_for_first<kThreads>();
     const T own = lane < kWarps ? totals_[lane] : 0;
     return {sum(lane < warp ? own : 0) + within_warp - value, sum(own)};
+  }
+
+  /// Over this lane and those before it.
+  __device__ static int running_sum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < WarpLanes::kCount; distance *= 2) {
+      ptx::add_from_below(value, distance);
+    }
+    return value;
+  }
+
+  __device__ static std::int64_t running_sum(std::int64_t value) {
+    return WarpLanes::running_sum(value);
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuda/indexer/share.cuh"
+#include "cuda/ptx/store.cuh"
 
 namespace octavo::gpu::scoring {
 
@@ -12,8 +13,11 @@ struct alignas(16) Destination {
   void* first;  ///< For the first key of the range.
   Range range;
 
-  __device__ static Destination of(const ScoreStep& step, const Row& row) {
-    return {address_of(step.out, row.index, step.first_column(row.range)), row.range};
+  /// A guessed job may end before the row does, and what it loads beyond its end is not the row's.
+  __device__ static Destination of(const Params& params, const Row& row, const Job& job) {
+    Range range = row.load_range(params);
+    range.length = max(min(range.length, job.end - range.start), 0);
+    return {address_of(params.step.out, row.index, params.step.first_column(range)), range};
   }
 
   /// Does nothing for a key outside the range.
@@ -21,10 +25,8 @@ struct alignas(16) Destination {
   __device__ void store(const Params& params, int key, Bits bits) const {
     const auto position = static_cast<unsigned>(key - range.start);  // Earlier keys wrap round.
     const auto length = static_cast<unsigned>(range.length);
-    // A pointer that has passed through shared memory is no longer known to be global.
-    __builtin_assume(__isGlobal(first));
     void* const place = static_cast<std::byte*>(first) + position * params.column_bytes;
-    if (position < length) *static_cast<Bits*>(place) = bits;
+    ptx::store_if(position < length, place, bits);
   }
 };
 
@@ -33,7 +35,7 @@ __device__ __forceinline__ void with_conversion(const ScoreStep& step, const aut
   if (step.writes_merits()) {
     body([](float score) { return merit_of(score); });
   } else if (step.out.dtype == DType::fp32) {
-    body([](float score) { return score; });
+    body([](float score) { return to_bits(score); });
   } else {
     body([&](float score) {
       return static_cast<std::uint16_t>(step.out.dtype == DType::fp16

@@ -30,11 +30,16 @@ Sm90Params sm90_params_of(const ScoreStep& step, int heads) {
   const bool has_whole_tiles =
       keys.block_table.data == nullptr || keys.keys.value() % kTileKeys == 0;
   const int box_keys = has_whole_tiles ? kTileKeys : kTileKeys / 2;
-  const Params params = params_of(step, kFewestColumns / heads, kMostColumns / heads);
+  // The two ways round differently, so the choice must not depend on the number of rows.
+  const bool splits_relu = keys.block_table.data == nullptr && !step.batch_invariant;
+  const Params params = splits_relu ? params_of(step, kTallestGroup, kTallestGroup)
+                                    : params_of(step, kFewestColumns / heads, kMostColumns / heads);
   const Box query_box = is_woven(params.group_rows)
                             ? Box{.rows = 2, .cols = kMostWidth, .matrices = kWovenRows}
                             : Box{heads, kMostWidth};
-  return {params, box_keys,
+  return {params,
+          splits_relu,
+          box_keys,
           make_tensor_map(slice_rows(queries, 0, step.heads()), query_box,
                           {step.ranges.rows(), step.heads() * queries.row_stride}),
           make_tensor_map(keys.codes, {box_keys, kMostWidth}, {keys.count(), keys.stride}),

@@ -37,7 +37,8 @@ inline constexpr int kWovenRows = 4;
 OCTAVO_HOST_DEVICE constexpr bool is_woven(int group_rows) { return group_rows >= kWovenRows; }
 
 struct Sm90Params : Params {
-  int box_keys;  ///< A tile, or half of one if a page may end there.
+  bool splits_relu;  ///< Into |s| / 2 and s / 2, which is faster for many rows.
+  int box_keys;      ///< A tile, or half of one if a page may end there.
   CUtensorMap queries;
   CUtensorMap codes;
   CUtensorMap scales;

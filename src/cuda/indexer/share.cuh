@@ -15,16 +15,21 @@ namespace octavo::gpu::scoring {
 struct Row {
   int request;
   int index;
-  Range range;
+  int token;
+  bool exists;
 
   __device__ Row(const Params& params, int group, int member)
       : request(params.groups_per_request.quotient(group)) {
     const Ranges& ranges = params.step.ranges;
-    const int token = params.groups_per_request.remainder(group) * params.group_rows + member;
-    const int nearest = min(token, ranges.tokens() - 1);
-    index = request * ranges.tokens() + nearest;
-    range = ranges.of(request, nearest);
-    if (token != nearest) range.length = 0;
+    const int wanted = params.groups_per_request.remainder(group) * params.group_rows + member;
+    exists = wanted < ranges.tokens();
+    token = min(wanted, ranges.tokens() - 1);
+    index = request * ranges.tokens() + token;
+  }
+
+  __device__ Range load_range(const Params& params) const {
+    const Range range = params.step.ranges.of(request, token);
+    return {range.start, exists ? range.length : 0};
   }
 };
 
@@ -34,56 +39,61 @@ struct alignas(16) Job {
   int first_tile;
   int tiles;
   int end;  ///< No row of the group has this key or a later one.
+
+  bool operator==(const Job&) const = default;
 };
 
+/// From the first key that any of the group's rows has, to the last.
+template <int kMostRows, int kRowsInFlight = kMostRows>
+__device__ __forceinline__ Job whole_job(const Params& params, int group) {
+  int start = kMostKeys;
+  int end = 0;
+  const Ranges& ranges = params.step.ranges;
+  const int request = params.groups_per_request.quotient(group);
+  const int first_token = params.groups_per_request.remainder(group) * params.group_rows;
+  const int last_token = min(first_token + params.group_rows, ranges.tokens()) - 1;
+#pragma unroll kRowsInFlight
+  for (int member = 0; member < kMostRows; ++member) {
+    const Range range = ranges.of(request, min(first_token + member, last_token));
+    if (range.length > 0) {
+      start = min(start, range.start);
+      end = max(end, range.end());
+    }
+  }
+  const int first_tile = start / kTileKeys;
+  return {group, first_tile, max(ceil_div(end, kTileKeys) - first_tile, 0), end};
+}
+
 /// Each warp that wants the block's jobs walks through them with a copy of its own.
-template <int kThreads, int kMostRows>
+template <int kMostRows>
 class Share {
  public:
-  struct Shared {
-    BlockScan<std::int64_t, kThreads> scan;
-    Job first_job;
-  };
+  Share() = default;
 
-  /// The whole block calls this. Nothing can be loaded until it returns, so it avoids repeating
-  /// work.
-  __device__ Share(const Params& params, Shared& shared) : params_(params) {
-    const int per_thread = ceil_div(params.groups(), kThreads);
-    const int first = static_cast<int>(threadIdx.x) * per_thread;
-    const int count = min(params.groups() - first, per_thread);
-    std::int64_t own = 0;
-    Job job{};
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      job = whole(first + i);
-      own += job.tiles;
-    }
-    const auto [before, total] = shared.scan.of(own);
-
-    const auto quota = static_cast<std::int64_t>(__umul64hi(total, params.block_fraction)) + 1;
-    const std::int64_t start = quota * blockIdx.x;
-    left_ = total - start < quota ? total - start : quota;
-    if (start >= before && start < before + own) {
-      std::int64_t job_start = before + own - job.tiles;
-#pragma unroll 1
-      for (; job_start > start && job.group > first; job_start -= job.tiles)
-        job = whole(job.group - 1);
-      const int skipped = clamp_index(start - job_start, job.tiles);
-      shared.first_job = {job.group, job.first_tile + skipped, job.tiles - skipped, job.end};
-    }
-    __syncthreads();
-    if (left_ > 0) take(shared.first_job);
-  }
+  /// The first `tiles` of the line, from `first` on.
+  __device__ Share(const Job& first, std::int64_t tiles) : left_(tiles) { take(first); }
 
   /// It has no tiles once the block's share is done.
   __device__ const Job& job() const { return job_; }
 
+  /// Those of the job and of all later ones.
+  __device__ std::int64_t tiles() const { return job_.tiles + left_; }
+
+  /// Removes up to `most` of the job's first tiles, and returns them as a job of their own.
+  __device__ Job split_off(int most) {
+    const Job first{job_.group, job_.first_tile, min(job_.tiles, most), job_.end};
+    job_.first_tile += first.tiles;
+    job_.tiles -= first.tiles;
+    return first;
+  }
+
   /// A whole warp calls this. Each lane looks at a group, so that empty ones pass quickly.
-  __device__ void advance() {
+  __device__ void advance(const Params& params) {
     job_.tiles = 0;
-    const int groups = params_.groups();
+    const int groups = params.groups();
     for (int group = job_.group + 1; left_ > 0 && group < groups; group += WarpLanes::kCount) {
-      const Job own = whole(group + min(WarpLanes::index(), groups - 1 - group));
+      const Job own =
+          whole_job<kMostRows, 2>(params, group + min(WarpLanes::index(), groups - 1 - group));
       const unsigned busy = WarpLanes::ballot(own.tiles > 0);
       if (busy == 0) continue;
       const int lane = __ffs(static_cast<int>(busy)) - 1;
@@ -100,29 +110,53 @@ class Share {
     left_ -= job_.tiles;
   }
 
-  /// From the first key that any of the group's rows has, to the last.
-  __device__ Job whole(int group) const {
-    int start = kMostKeys;
-    int end = 0;
-    const Ranges& ranges = params_.step.ranges;
-    const int request = params_.groups_per_request.quotient(group);
-    const int first_token = params_.groups_per_request.remainder(group) * params_.group_rows;
-    const int last_token = min(first_token + params_.group_rows, ranges.tokens()) - 1;
-#pragma unroll
-    for (int member = 0; member < kMostRows; ++member) {
-      const Range range = ranges.of(request, min(first_token + member, last_token));
-      if (range.length > 0) {
-        start = min(start, range.start);
-        end = max(end, range.end());
-      }
+  Job job_;
+  std::int64_t left_;  ///< The tiles that follow the job's.
+};
+
+/// The groups whose tiles one of the block's first `kThreads` adds up.
+template <int kThreads, int kMostRows>
+class Stretch {
+ public:
+  using Scan = BlockScan<std::int64_t, kThreads>;
+
+  __device__ explicit Stretch(const Params& params) {
+    const int per_thread = ceil_div(params.groups(), kThreads);
+    first_group_ = static_cast<int>(threadIdx.x) * per_thread;
+    const int count = min(params.groups() - first_group_, per_thread);
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      last_ = whole_job<kMostRows>(params, first_group_ + i);
+      tiles_ += last_.tiles;
     }
-    const int first_tile = start / kTileKeys;
-    return {group, first_tile, max(ceil_div(end, kTileKeys) - first_tile, 0), end};
   }
 
-  const Params& params_;
-  Job job_{};
-  std::int64_t left_;  ///< The tiles that follow the job's.
+  __device__ const Job& last_job() const { return last_; }
+
+  /// All of the threads call this. It is true in exactly one, which gets the block's `share`.
+  __device__ bool finds(Share<kMostRows>& share, const Params& params, Scan& scan) const {
+    const auto [before, total] = scan.of(tiles_);
+    const auto quota = static_cast<std::int64_t>(__umul64hi(total, params.block_fraction)) + 1;
+    const std::int64_t start = quota * blockIdx.x;
+    share = {};
+    if (start >= total) return threadIdx.x == 0;
+    if (start < before || start >= before + tiles_) return false;
+    Job job = last_;
+    std::int64_t job_start = before + tiles_ - job.tiles;
+#pragma unroll 1
+    for (; job_start > start && job.group > first_group_; job_start -= job.tiles) {
+      job = whole_job<kMostRows, 2>(params, job.group - 1);
+    }
+    const int skipped = clamp_index(start - job_start, job.tiles);
+    share = {{job.group, job.first_tile + skipped, job.tiles - skipped, job.end},
+             total - start < quota ? total - start : quota};
+    return true;
+  }
+
+ private:
+  int first_group_;
+  Job last_{};
+  std::int64_t tiles_ = 0;
 };
 
 }  // namespace octavo::gpu::scoring

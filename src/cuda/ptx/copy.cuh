@@ -43,6 +43,13 @@ __device__ __forceinline__ void prefetch_box_to_l2(const BoxAt& box) {
                "r"(box.col), "r"(box.row), "r"(box.matrix));
 }
 
+__device__ __forceinline__ void prefetch_box_to_l2(const BoxAt& box, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(
+          box.map),
+      "r"(box.col), "r"(box.row), "r"(box.matrix), "l"(policy));
+}
+
 __device__ __forceinline__ void load_box(void* shared, const BoxAt& box, Barrier* barrier,
                                          std::uint64_t policy) {
   asm volatile(

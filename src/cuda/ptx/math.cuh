@@ -18,6 +18,25 @@ __device__ __forceinline__ float min_or_nan(float first, float second) {
   return result;
 }
 
+/// Appends the carry of `a + b` to `bits`. A comparison and a selection would take a third
+/// instruction, and all would need the integer unit, which has half the rate.
+__device__ __forceinline__ void shift_in_carry(std::uint32_t& bits, std::uint32_t a,
+                                               std::uint32_t b) {
+  asm("{ .reg .u32 sum; add.cc.u32 sum, %1, %2; madc.lo.u32 %0, %0, 2, 0; }"
+      : "+r"(bits)
+      : "r"(a), "r"(b));
+}
+
+/// Adds the value of the lane `distance` below, if there is one. The shuffle says whether there is,
+/// where plain C++ would keep a comparison for each distance in registers.
+__device__ __forceinline__ void add_from_below(int& value, int distance) {
+  asm volatile(
+      "{ .reg .pred p; .reg .s32 below; shfl.sync.up.b32 below|p, %0, %1, 0, -1; "
+      "@p add.s32 %0, %0, below; }"
+      : "+r"(value)
+      : "r"(distance));
+}
+
 struct Halves {
   std::uint16_t low;
   std::uint16_t high;

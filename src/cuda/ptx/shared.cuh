@@ -52,6 +52,24 @@ __device__ __forceinline__ void wait_for_group(int group) {
   if constexpr (kGroups > 1) wait_for_group<kThreads, kGroups - 1>(group);
 }
 
+/// `__syncthreads` for the block's first `kThreads`, while the others use no barrier 0.
+template <int kThreads>
+__device__ __forceinline__ void wait_for_first() {
+  asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
+}
+
+/// The same, and says whether all of them voted yes.
+template <int kThreads>
+__device__ __forceinline__ bool all_of_first(bool vote) {
+  int all;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.and.pred p, 0, %2, p; selp.b32 %0, 1, 0, p; }"
+      : "=r"(all)
+      : "r"(vote ? 1 : 0), "n"(kThreads)
+      : "memory");
+  return all != 0;
+}
+
 /// The same place in the shared memory of the cluster's block `rank`.
 __device__ __forceinline__ std::uint32_t peer_address(const void* pointer, int rank) {
   std::uint32_t address;

@@ -45,12 +45,12 @@ struct Strip {
   float scale;
 
   /// Keys outside the range repeat its nearest.
-  __device__ static Strip load(const KeyTable& table, const Row& row, int first_key) {
+  __device__ static Strip load(const KeyTable& table, int request, Range range, int first_key) {
     Strip strip;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int key = max(first_key + WarpLanes::index() / 4 + 8 * i, row.range.start);
-      const Slot slot = table.find(row.request, min(key, row.range.end() - 1));
+      const int key = max(first_key + WarpLanes::index() / 4 + 8 * i, range.start);
+      const Slot slot = table.find(request, min(key, range.end() - 1));
       strip.keys[i] = Quarter::load(table.codes_at(slot), table.width());
       if (i == WarpLanes::index() % 2) strip.scale = *table.scale_at(slot);
     }
@@ -97,22 +97,23 @@ __device__ __forceinline__ void score_job(const Params& params, const Job& job, 
   const ScoreStep& step = params.step;
   const int member = warp % params.group_rows;
   const Row row(params, job.group, member);
+  const Destination destination = Destination::of(params, row, job);
+  const Range& range = destination.range;
   const int stride = kWarps / params.group_rows * kWarpKeys;
-  const int end = min((job.first_tile + job.tiles) * kTileKeys, row.range.end());
-  int key = max(job.first_tile * kTileKeys, row.range.start / kWarpKeys * kWarpKeys) +
+  const int end = min((job.first_tile + job.tiles) * kTileKeys, range.end());
+  int key = max(job.first_tile * kTileKeys, range.start / kWarpKeys * kWarpKeys) +
             warp / params.group_rows * kWarpKeys;
-  if (row.range.length == 0 || key >= end) return;
+  if (range.length == 0 || key >= end) return;
 
-  Strip upcoming = Strip::load(step.keys, row, key);
+  Strip upcoming = Strip::load(step.keys, row.request, range, key);
   const Query<kHeads> query(step, row.index);
-  const Destination destination = Destination::of(step, row);
   const Epilogue<kHeads, 1> epilogue(&destination, [&](int, int head) {
     return head < step.heads() ? load_float(step.queries.weights, row.index, head) : 0;
   });
 #pragma unroll 1
   for (; key < end; key += stride) {
     const Strip strip = upcoming;
-    if (key + stride < end) upcoming = Strip::load(step.keys, row, key + stride);
+    if (key + stride < end) upcoming = Strip::load(step.keys, row.request, range, key + stride);
     typename Query<kHeads>::Products products = {};
     query.multiply(strip, products);
     typename Epilogue<kHeads, 1>::Sums sums;
@@ -123,13 +124,18 @@ __device__ __forceinline__ void score_job(const Params& params, const Job& job, 
 
 template <int kHeads>
 __global__ void __launch_bounds__(kThreads, 1) score_keys(const __grid_constant__ Params params) {
-  using BlockShare = Share<kThreads, kTallestGroup>;
-  __shared__ BlockShare::Shared shared;
+  using OwnStretch = Stretch<kThreads, kTallestGroup>;
+  __shared__ OwnStretch::Scan scan;
+  __shared__ Share<kTallestGroup> found;
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
-  BlockShare share(params, shared);
+  Share<kTallestGroup> share;
+  if (OwnStretch(params).finds(share, params, scan)) found = share;
+  __syncthreads();
   const int warp = uniform_warp();
-  for (; share.job().tiles > 0; share.advance()) score_job<kHeads>(params, share.job(), warp);
+  for (share = found; share.job().tiles > 0; share.advance(params)) {
+    score_job<kHeads>(params, share.job(), warp);
+  }
 }
 
 }  // namespace

@@ -61,6 +61,23 @@ struct KeyTable : BasicPages<const void> {
   }
 };
 
+/// An index of either type, cut to the range from 0 to `kMaxExtent`.
+OCTAVO_HOST_DEVICE int load_extent(const ConstMatrix& indices, int row, int col) {
+#ifdef __CUDA_ARCH__
+  // Word by word, as a choice between two loads would wait for each before the next row's.
+  const int words = indices.dtype == DType::int64 ? 2 : 1;
+  const int* const index =
+      static_cast<const int*>(indices.data) +
+      (row * (indices.row_stride * words) + col * (indices.col_stride * words));
+  const int low = index[0];
+  const int high = words > 1 ? index[1] : 0;
+  if (high < 0 || (low < 0 && words == 1)) return 0;
+  return high > 0 || low < 0 ? kMaxExtent : low;
+#else
+  return clamp_index(load_index(indices, row, col), kMaxExtent);
+#endif
+}
+
 struct Range {
   int start = 0;
   int length = 0;
@@ -82,10 +99,11 @@ struct Ranges {
   OCTAVO_HOST_DEVICE int rows() const { return requests() * tokens(); }
 
   OCTAVO_HOST_DEVICE Range of(int request, int token) const {
-    // Both loads come first, so that a GPU waits for them together.
-    const std::int64_t first = starts.data != nullptr ? load_index(starts, 0, token) : 0;
+    // There is no branch, so that a GPU waits for several rows' loads together.
+    const bool has_starts = starts.data != nullptr;
+    const int first = load_extent(has_starts ? starts : ends, 0, token) & (has_starts ? -1 : 0);
     const int later = is_causal ? tokens() - 1 - token : 0;
-    const int claimed = clamp_index(load_index(ends, request, token), kMaxExtent) - later;
+    const int claimed = load_extent(ends, request, token) - later;
     const int end = clamp_index(claimed, capacity);
     const int start = clamp_index(first, end);
     const int length = end - start < max_length ? end - start : max_length;

@@ -16,7 +16,7 @@ inline constexpr int kMostSelected = 8192;
 /// An integer that orders as scores do for selection. Both zeros are one, and NaN is the lowest.
 OCTAVO_HOST_DEVICE std::uint32_t merit_of(float score) {
   const std::uint32_t bits = to_bits(fmaxf(score, -from_bits(kFp32Infinity)) + 0.0F);
-  return bits > kFp32Magnitude ? ~bits : bits | ~kFp32Magnitude;
+  return bits ^ (-(bits >> 31) | ~kFp32Magnitude);
 }
 
 struct ScoreStep {
@@ -25,6 +25,7 @@ struct ScoreStep {
   Ranges ranges;
   Matrix out;  ///< Floats, or merits if it is int32.
   bool by_key = false;
+  bool batch_invariant = false;
   Backend backend = Backend::reference;
   int sm_count = 0;
 
@@ -48,7 +49,8 @@ struct ScoreStep {
 
 struct SelectStep {
   /// Rows start on cache lines and are padded to them. Those with at most `k` keys hold nothing.
-  ConstMatrix merits;
+  /// Afterwards they may hold anything.
+  Matrix merits;
   Ranges ranges;
   Matrix out;
   Target target;

@@ -133,5 +133,5 @@ def _logits(
     if cleans:
         padded.fill_(-math.inf)
     logits = padded[:, :columns]
-    _native.indexer_score(*operands, logits, by_key, settings.num_sms)
+    _native.indexer_score(*operands, logits, by_key, settings.batch_invariant, settings.num_sms)
     return logits

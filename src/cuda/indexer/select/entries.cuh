@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/shared.cuh"
 #include "cuda/warp.cuh"
 #include "numeric/integer.hpp"
 
@@ -14,12 +16,13 @@ using Quad = Pack<Merit, 4>;
 inline constexpr Merit kPadding = 0;  ///< Lower than any score's, and than any cutoff.
 
 /// Each thread holds `kOwn` merits, and all of them together are a *chunk*.
-template <int kBlockThreads, int kOwnMerits, int kMostRegisters>
+template <int kBlockThreads, int kOwnMerits, int kMostRegisters, bool kLongRows = true>
 struct BlockShape {
   static constexpr int kThreads = kBlockThreads;
   static constexpr int kOwn = kOwnMerits;
   static constexpr int kChunk = kThreads * kOwn;
   static constexpr int kRegisters = kMostRegisters;
+  static constexpr bool kTakesLongRows = kLongRows;  ///< Of more than a chunk.
 };
 
 __device__ __forceinline__ int thread() { return static_cast<int>(threadIdx.x); }
@@ -48,20 +51,22 @@ struct Marks {
   }
 
   /// Calls `visit(place, index)` for each marked entry, with places that count on from `place`.
-  /// Finding a bit is slow, and a batch finds several at once. It ends by repeating the last call.
-  template <int kBatch>
   __device__ void for_each(int place, const auto& visit) const {
-    std::uint32_t left = bits;
 #pragma unroll 1
-    for (bool has_more = left != 0; has_more;) {
+    for (std::uint32_t left = bits; left != 0; left &= left - 1) {
+      visit(place++, first + __ffs(static_cast<int>(left)) - 1);
+    }
+  }
+
+  /// Finding a bit is slow, so where many are set it is quicker to test them all.
+  template <int kBits>
+  __device__ void write_indices(int* shared) const {
+    std::uint32_t address = ptx::shared_address(shared);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const std::uint32_t rest = left & (left - 1);
-        visit(place, first + 31 - __clz(static_cast<int>(left ^ rest)));
-        has_more = rest != 0;
-        left = has_more ? rest : left;
-        place += has_more ? 1 : 0;
-      }
+    for (int i = 0; i < kBits; ++i) {
+      if ((bits >> i & 1) == 0) continue;
+      *ptx::shared_pointer<int>(address) = first + i;
+      address += sizeof(int);
     }
   }
 };
@@ -105,9 +110,7 @@ class Entries {
     return (bits & ~late) | at_least(cutoff.merit + 1);
   }
 
-  __device__ std::uint32_t equal_to(Merit wanted) const {
-    return marks_where([&](Merit each) { return each == wanted; });
-  }
+  __device__ std::uint32_t equal_to(Merit wanted) const { return at_least(~0U, wanted + 1); }
 
  private:
   static constexpr int kOwn = Shape::kOwn;
@@ -158,16 +161,14 @@ class Entries {
     }
   }
 
-  __device__ std::uint32_t at_least(Merit least) const {
-    return marks_where([&](Merit each) { return each >= least; });
-  }
-
-  __device__ std::uint32_t marks_where(const auto& holds) const {
-    std::uint32_t bits = 0;
+  /// Of each merit less the `base`, where lower ones wrap round. `least` is not 0.
+  __device__ std::uint32_t at_least(Merit least, Merit base = 0) const {
+    constexpr int kHalf = kOwn / 2;
+    std::uint32_t halves[2] = {};
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (holds(merit(i))) bits |= 1U << i;
-    }
+    for (int i = kOwn - 1; i >= 0; --i)
+      ptx::shift_in_carry(halves[i / kHalf], merit(i) - base, -least);
+    std::uint32_t bits = halves[0] | halves[1] << kHalf;
     // The squad transposes its square of nibbles.
 #pragma unroll
     for (int distance = kSquad / 2; distance > 0; distance /= 2) {

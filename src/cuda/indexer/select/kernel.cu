@@ -1,7 +1,6 @@
 // Each row's best k merits, exactly, with a block or a cluster to a row.
 #include <algorithm>
 #include <cstddef>
-#include <type_traits>
 
 #include "cuda/backend.hpp"
 #include "cuda/indexer/select/row.cuh"
@@ -14,8 +13,9 @@ namespace {
 
 using indexer::SelectStep;
 
-/// Few threads spend the least on each row, and three such blocks fit on an SM. It joins no team.
-using Thrifty = BlockShape<256, 32, 80>;
+/// For many short rows. Eight of the first fit on an SM, or four of the second.
+using Tiny = BlockShape<128, 32, 64, false>;
+using Thrifty = BlockShape<256, 32, 64, false>;
 /// More threads finish a row sooner, and two such blocks fit.
 using Quick = BlockShape<512, 16, 64>;
 /// It holds twice as many merits. No second one fits beside it, but the smallest scoring block
@@ -29,7 +29,7 @@ struct Params {
 
 template <class Shape>
 struct Shared {
-  Candidates candidates;
+  Candidates<Shape> candidates;
   Row row;
   Ranking<Shape>::Shared ranking;
   Ranking<Shape>::Team::Shared team;  ///< Only clusters are given room for it.
@@ -47,14 +47,13 @@ __global__ void __maxnreg__(Shape::kRegisters) select_best(const __grid_constant
 
   // A scoring kernel has waited for the ranges before it lets this one start.
   if (!step.follows_scoring()) ptx::wait_for_prior_grid();
-  const int length = step.ranges.of_row(index).length;
-  const bool has_peers = kHasClusters && !std::is_same_v<Shape, Thrifty> && blocks.value() > 1;
-  if (has_peers) shared.team.init(rank, blocks.value());
+  const bool has_peers = kHasClusters && Shape::kTakesLongRows && blocks.value() > 1;
   // Agreeing with others would take longer than ranking a chunk alone.
-  const bool is_shared = has_peers && length > Shape::kChunk;
+  const auto needs_peers = [&](int length) { return has_peers && length > Shape::kChunk; };
   if (thread() == 0) {
+    const int length = step.ranges.of_row(index).length;
     const int quota =
-        is_shared ? round_up(blocks.quotient(length - 1) + 1, WarpLanes::kCount) : length;
+        needs_peers(length) ? round_up(blocks.quotient(length - 1) + 1, kLineMerits) : length;
     shared.row = {.merits = element<Merit>(step.merits, index, 0),
                   .out = element<int>(step.out, index, 0),
                   .out_stride = step.out.col_stride,
@@ -64,8 +63,11 @@ __global__ void __maxnreg__(Shape::kRegisters) select_best(const __grid_constant
                   .takes_sample = quota > Shape::kChunk};
   }
   Ranking<Shape> ranking(shared.ranking);
-  typename Ranking<Shape>::Team team(shared.team, !is_shared);
+  if (has_peers) shared.team.init(rank, blocks.value());
   __syncthreads();
+  const int length = shared.row.length;
+  const bool is_shared = needs_peers(length);
+  typename Ranking<Shape>::Team team(shared.team, !is_shared);
   ptx::wait_for_prior_grid();
   ptx::admit_next_grid();
 
@@ -105,7 +107,9 @@ void run(const indexer::SelectStep& step, const Context& context) {
   const int blocks = blocks_per_row(step);
   const bool is_short = step.ranges.max_length <= blocks * Quick::kChunk;
   if (step.ranges.rows() > step.target.sm_count) {
-    (is_short ? start<Thrifty> : start<Quick>)(step, 1, 0, context);
+    const auto for_short_rows =
+        step.ranges.max_length <= Tiny::kChunk ? start<Tiny> : start<Thrifty>;
+    (is_short ? for_short_rows : start<Quick>)(step, 1, 0, context);
   } else if (is_short) {
     start<Quick>(step, blocks, step.target.bytes_to_be_alone(), context);
   } else {

@@ -5,32 +5,38 @@
 // the part. Should the sample mislead, the part is ranked where it lies.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
 #include "cuda/indexer/select/ranking.cuh"
 #include "cuda/ptx/async_load.cuh"
+#include "cuda/ptx/grid.cuh"
 #include "plan/indexer/steps.hpp"
 
 namespace octavo::gpu::selection {
 
 inline constexpr int kMostCandidates = indexer::kMostSelected;
+inline constexpr int kLineMerits = 32;
 
 /// They lie in shared memory, in the order of their positions.
+template <class Shape>
 struct alignas(Quad) Candidates {
-  Merit merits[kMostCandidates];
-  int positions[kMostCandidates];
+  static constexpr int kRoom = std::min(kMostCandidates, Shape::kChunk);
+
+  Merit merits[kRoom];
+  int positions[Shape::kTakesLongRows ? kRoom : 1];
 };
 
 /// It lies in shared memory too, which leaves the registers to the merits.
 struct Row {
-  const Merit* merits;
+  Merit* merits;
   int* out;
   std::int64_t out_stride;
   int length;
   int k;
-  indexer::Range part;
-  bool takes_sample;  ///< The same for a whole team.
+  indexer::Range part;  ///< It starts on a cache line.
+  bool takes_sample;    ///< The same for a whole team.
 
   /// The whole block fills `count` of the result's places.
   template <class Shape>
@@ -40,6 +46,17 @@ struct Row {
 #pragma unroll 4
     for (int i = thread(); i < count; i += Shape::kThreads) {
       places[i * stride] = position_at(i);
+    }
+  }
+
+  /// Saves L2 from writing the part back to memory, unless it is so long that most has gone there.
+  template <class Shape>
+  __device__ void discard() const {
+    constexpr int kLong = 65536;
+    if (part.length >= kLong) return;
+    for (int i = part.start + kLineMerits * thread(); i < part.end();
+         i += kLineMerits * Shape::kThreads) {
+      ptx::discard_line(merits + i);
     }
   }
 };
@@ -52,7 +69,9 @@ __device__ __forceinline__ Cutoff estimate_cutoff(Ranking<Shape>& ranking, const
   const int spacing =
       max(min(row.length / kLeastSample, kUsualSpacing), ceil_div(row.length, Shape::kChunk));
   const int count = row.length / (4 * spacing) * 4;
+  const Glimpse glimpse(row.merits, row.length);
   Entries<Shape, Extent::one_chunk> sample(row.merits, 0, count, spacing);
+  ranking.start_from(glimpse, row.length, row.k);
   // Six standard deviations are three if a quad's neighbours always agree.
   const float expected = __fdividef(static_cast<float>(row.k), static_cast<float>(spacing));
   const int wanted = min(static_cast<int>(expected + 6 * expected * rsqrtf(expected)) + 4, count);
@@ -66,16 +85,18 @@ __device__ __forceinline__ Cutoff estimate_cutoff(Ranking<Shape>& ranking, const
 
 /// Counts a part's candidates, and collects them if they have room.
 template <class Shape>
-__device__ __forceinline__ int collect(Candidates& candidates, Ranking<Shape>& ranking,
+__device__ __forceinline__ int collect(Candidates<Shape>& candidates, Ranking<Shape>& ranking,
                                        const Row& row) {
   const Cutoff cutoff = estimate_cutoff(ranking, row);
   const Merit* const merits = row.merits;
   Entries<Shape, Extent::any> entries(merits, row.part.start, row.part.end());
   const int count =
-      ranking.template list<1>(entries, cutoff, kMostCandidates, [&](int place, int position) {
-        candidates.positions[place] = position;
-        // Registers cannot be indexed, and the line is still in cache.
-        ptx::load_word(&candidates.merits[place], merits + position);
+      ranking.list(entries, cutoff, kMostCandidates, [&](const Marks& marks, int first) {
+        marks.for_each(first, [&](int place, int position) {
+          candidates.positions[place] = position;
+          // Registers cannot be indexed, and the line is still in cache.
+          ptx::load_word(&candidates.merits[place], merits + position);
+        });
       });
   ptx::commit_loads();
   ptx::wait_for_loads_but<0>(0);
@@ -85,33 +106,37 @@ __device__ __forceinline__ int collect(Candidates& candidates, Ranking<Shape>& r
 
 /// The row has more than `k` entries.
 template <class Shape>
-__device__ __forceinline__ void select_from(const Row& row, Candidates& candidates,
+__device__ __forceinline__ void select_from(const Row& row, Candidates<Shape>& candidates,
                                             Ranking<Shape>& ranking,
                                             typename Ranking<Shape>::Team& team) {
-  static_assert(kMostCandidates <= Shape::kChunk);
-  const int count = row.takes_sample ? collect(candidates, ranking, row) : 0;
+  static_assert(!Shape::kTakesLongRows || kMostCandidates <= Shape::kChunk);
+  const bool takes_sample = Shape::kTakesLongRows && row.takes_sample;
+  const int count = takes_sample ? collect(candidates, ranking, row) : 0;
   // A block whose candidates overflow ranks its whole part, whatever the others do.
   const bool has_candidates =
-      row.takes_sample && team.over_blocks(count).total >= row.k && count <= kMostCandidates;
+      takes_sample && team.sum_over_blocks(count) >= row.k && count <= kMostCandidates;
 
   // The candidates' merits are in registers before this is written, so their memory is free.
   int* const best = reinterpret_cast<int*>(candidates.merits);
+  const Glimpse glimpse = takes_sample ? Glimpse() : Glimpse(row.merits, row.length);
   const auto choose = [&](auto entries) {
+    if (!takes_sample) ranking.start_from(glimpse, row.length, row.k);
     const Cutoff cutoff = ranking.cutoff_for(entries, row.k, 0, team);
-    return ranking.template list<4>(entries, cutoff, row.k,
-                                    [&](int place, int entry) { best[place] = entry; });
+    return ranking.list(entries, cutoff, row.k, [&](const Marks& marks, int first) {
+      marks.write_indices<Shape::kOwn>(best + first);
+    });
   };
   // Ranking from memory is rare, and takes small chunks to leave registers for its loops.
   using Whole = Entries<BlockShape<Shape::kThreads, 16, Shape::kRegisters>, Extent::any>;
   using Held = Entries<Shape, Extent::one_chunk>;
   const indexer::Range held = has_candidates ? indexer::Range{0, count} : row.part;
   const int chosen =
-      row.takes_sample && !has_candidates
+      takes_sample && !has_candidates
           ? choose(Whole(row.merits, row.part.start, row.part.end()))
           : choose(Held(has_candidates ? candidates.merits : row.merits, held.start, held.end()));
-  const int first = team.over_blocks(chosen).before;
   __syncthreads();
-  row.write<Shape>(first, chosen,
+  row.discard<Shape>();
+  row.write<Shape>(ranking.taken_earlier(), chosen,
                    [&](int i) { return has_candidates ? candidates.positions[best[i]] : best[i]; });
 }
 

@@ -48,9 +48,10 @@ class Team {
     }
   };
 
-  struct Sums {
-    int before;
-    int total;
+  struct WarpSums {
+    int before;   ///< Over all blocks' lower warps.
+    int earlier;  ///< The same, but only over the blocks with lower ranks.
+    int total;    ///< Over this warp's counterparts.
   };
 
   /// A block on its own.
@@ -60,39 +61,46 @@ class Team {
 
   __device__ bool is_alone() const { return !kHasClusters || is_alone_; }
 
-  /// Each block has one value. `before` is over the blocks with lower ranks.
-  __device__ Sums over_blocks(int value) {
-    if (is_alone()) return {0, value};
+  /// Each block has one value.
+  __device__ int sum_over_blocks(int value) {
+    if (is_alone()) return value;
     const int block = WarpLanes::index();
+    // With one phase of the bins' barrier for each exchange, one count gives both parities.
+    if (threadIdx.x == 0) ptx::arrive(&shared_->bins_in);
     const Words& words = exchange(value, 1)[0];
-    const int own = block < shared_->size ? words.values[block] : 0;
-    return {WarpLanes::sum(block < shared_->rank ? own : 0), WarpLanes::sum(own)};
+    return WarpLanes::sum(block < shared_->size ? words.values[block] : 0);
   }
 
-  /// Each warp has one value. `before` is over all blocks' lower warps, and `total` over this one's
-  /// counterparts.
-  __device__ Sums over_warps(int value) {
+  /// Each warp has one value.
+  __device__ WarpSums over_warps(int value) {
     // A lane adds up some blocks' values for one warp.
     constexpr int kOwnBlocks = kMaxCluster * kWarps / WarpLanes::kCount;
     const int source = WarpLanes::index() * kOwnBlocks / kMaxCluster;
     const int first = WarpLanes::index() * kOwnBlocks % kMaxCluster;
     const auto terms =
         reinterpret_cast<const Pack<int, kOwnBlocks>*>(exchange(value, kWarps))[WarpLanes::index()];
-    int own = 0;
+    int all = 0;
+    int earlier = 0;
 #pragma unroll
-    for (int i = 0; i < kOwnBlocks; ++i) own += first + i < shared_->size ? terms.values[i] : 0;
-    return {WarpLanes::sum(source < warp() ? own : 0), WarpLanes::sum(source == warp() ? own : 0)};
+    for (int i = 0; i < kOwnBlocks; ++i) {
+      all += first + i < shared_->size ? terms.values[i] : 0;
+      earlier += first + i < shared_->rank ? terms.values[i] : 0;
+    }
+    return {WarpLanes::sum(source < warp() ? all : 0),
+            WarpLanes::sum(source < warp() ? earlier : 0),
+            WarpLanes::sum(source == warp() ? all : 0)};
   }
 
-  /// Adds the other blocks' bins to those of the one warp that `takes_part`.
-  __device__ void pool(Bins& bins, bool takes_part) {
+  /// Follows each `over_warps`. Adds the other blocks' bins to those of the one warp that
+  /// `takes_part`, and returns what the blocks with lower ranks had.
+  __device__ Bins pool(Bins& bins, bool takes_part) {
     const int lane = WarpLanes::index();
-    const std::uint32_t lap = poolings_++ % 2;
-    if (!takes_part) return;
+    if (!takes_part) return {};
     const int size = shared_->size;
     auto* const place = reinterpret_cast<float4*>(&shared_->bins[shared_->rank][lane]);
-#pragma unroll 2
-    for (int block = 0; block < size; ++block) {
+#pragma unroll
+    for (int block = 0; block < kMaxCluster; ++block) {
+      if (block >= size) continue;
 #pragma unroll
       for (int i = 0; i < kOwnBins / 4; ++i) {
         ptx::send(place + i, bit_cast<Pack<float4, kOwnBins / 4>>(bins).values[i],
@@ -100,21 +108,18 @@ class Team {
       }
     }
     if (lane == 0) ptx::arrive_expecting(&shared_->bins_in, size * sizeof shared_->bins[0]);
-    ptx::wait(&shared_->bins_in, lap, cuda::ptx::scope_cluster);
+    ptx::wait(&shared_->bins_in, (exchanges_ - 1) % 2, cuda::ptx::scope_cluster);
     bins = {};
-#pragma unroll 2
-    for (int block = 0; block < size; ++block) {
-      const Bins theirs = shared_->bins[block][lane];
+    Bins earlier{};
+    const int rank = shared_->rank;
+#pragma unroll 4  // More would spill.
+    for (int block = 0; block < kMaxCluster; ++block) {
+      if (block == rank) earlier = bins;
+      const Bins theirs = block < size ? shared_->bins[block][lane] : Bins{};
 #pragma unroll
       for (int i = 0; i < kOwnBins; ++i) bins.values[i] += theirs.values[i];
     }
-  }
-
-  /// What the blocks with lower ranks had in one of the bins that `lane` pooled last.
-  __device__ int pooled_before(int lane, int bin) const {
-    if (is_alone()) return 0;
-    const int block = WarpLanes::index();
-    return WarpLanes::sum(block < shared_->rank ? shared_->bins[block][lane].values[bin] : 0);
+    return earlier;
   }
 
  private:
@@ -136,7 +141,6 @@ class Team {
   Shared* shared_ = nullptr;
   bool is_alone_ = true;
   std::uint32_t exchanges_ = 0;
-  std::uint32_t poolings_ = 0;
 };
 
 }  // namespace octavo::gpu::selection

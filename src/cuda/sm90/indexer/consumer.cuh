@@ -6,10 +6,10 @@
 
 namespace octavo::gpu::scoring {
 
-template <int kHeads, int kColumns>
+template <class L>
 class Consumer {
  public:
-  __device__ Consumer(Shared<kHeads, kColumns>& shared, const sm90::Thread& thread)
+  __device__ Consumer(Shared<L>& shared, const sm90::Thread& thread)
       : shared_(shared),
         own_key_(thread.warp % sm90::kWarpsPerGroup * kWarpKeys + Finish::own_key()),
         tile_(thread.warpgroup()) {}
@@ -27,14 +27,14 @@ class Consumer {
   }
 
  private:
-  using Finish = Epilogue<kHeads, kColumns / kHeads>;
-  using Products = float[kColumns / 2];
+  using Finish = Epilogue<L::kHeads, L::kRows>;
+  using Products = float[L::kColumns / 2];
 
   /// A tile's stores need no accumulators, so they wait until the next multiplies.
   __device__ void score_job(const Params& params, int buffer, int tiles) {
     const auto& brief = shared_.briefs[buffer];
     const Finish epilogue(brief.rows,
-                          [&](int row, int head) { return brief.weights[row * kHeads + head]; });
+                          [&](int row, int head) { return brief.weights[row * L::kHeads + head]; });
     const ptx::WgmmaOperand heads(shared_.queries[buffer]);
     const int first_key = brief.job.first_tile * kTileKeys + own_key_;
     typename Finish::Sums sums = {};
@@ -67,7 +67,7 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  Shared<kHeads, kColumns>& shared_;
+  Shared<L>& shared_;
   int own_key_;
   int tile_;  ///< The next, counted from the start of the job.
   Position<kStages> stage_{tile_};

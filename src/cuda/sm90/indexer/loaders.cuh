@@ -4,11 +4,20 @@
 #include <cstdint>
 
 #include "cuda/ptx/copy.cuh"
-#include "cuda/sm90/indexer/shared.cuh"
+#include "cuda/sm90/indexer/start.cuh"
 
 namespace octavo::gpu::scoring {
 
+inline constexpr int kKeyLoaders = kConsumers;
 inline constexpr int kHalfTile = kTileKeys / 2;
+
+/// A page is read once if its request is one group, and should then leave L2 to the scores. That
+/// measures slower where the scores of all blocks' `tiles` would fill more than half of it.
+__device__ __forceinline__ std::uint64_t key_policy(const Params& params, std::int64_t tiles) {
+  constexpr int kTileRowsInL2 = 700;
+  return ptx::cache_policy(params.groups_per_request.value() == 1 &&
+                           tiles * params.group_rows < kTileRowsInL2);
+}
 
 /// One thread calls this for an empty stage. `second` matters only if a box is half a tile.
 __device__ __forceinline__ void load_tile(auto& shared, const Sm90Params& params, int stage,
@@ -25,18 +34,18 @@ __device__ __forceinline__ void load_tile(auto& shared, const Sm90Params& params
   if (params.box_keys == kHalfTile) load_box(second, kHalfTile);
 }
 
-/// Streams one consumer's tiles. A single warp could not issue both's as fast as memory delivers.
-__device__ __forceinline__ void load_keys(auto& shared, const Sm90Params& params, auto share,
-                                          int consumer, int lane) {
-  // A page is read once if its request is one group. Otherwise other blocks want it too.
-  const std::uint64_t policy = ptx::cache_policy(params.groups_per_request.value() == 1);
-  Position<kStages> stage{consumer};
-  for (int tile = consumer; share.job().tiles > 0; tile -= share.job().tiles, share.advance()) {
-    const Job& job = share.job();
+/// Streams every other tile. A single warp could not issue them all as fast as memory delivers.
+__device__ __forceinline__ void load_keys(auto& shared, const Sm90Params& params, int loader,
+                                          int lane) {
+  Jobs jobs(shared, params);
+  Position<kStages> stage{loader};
+  for (int tile = loader; jobs.job().tiles > 0; tile -= jobs.job().tiles, jobs.advance()) {
+    const Job& job = jobs.job();
+    const std::uint64_t policy = key_policy(params, jobs.tiles());
     const int request = params.groups_per_request.quotient(job.group);
     while (tile < job.tiles) {
       // Each lane looks up half a tile. A box that no row has repeats the last that some row has.
-      const int own_tile = job.first_tile + tile + (lane >> 1) * kConsumers;
+      const int own_tile = job.first_tile + tile + (lane >> 1) * kKeyLoaders;
       const int key = own_tile * kTileKeys + (lane & 1) * kHalfTile;
       const Slot own = params.step.keys.find(request, min(key, (job.end - 1) & -params.box_keys));
       const auto slot_of = [&](int half) {
@@ -48,8 +57,8 @@ __device__ __forceinline__ void load_keys(auto& shared, const Sm90Params& params
         const Slot second = slot_of(half + 1);
         shared.stages.wait_until_empty(stage);
         if (ptx::elect_one()) load_tile(shared, params, stage.index, first, second, policy);
-        stage.advance(kConsumers);
-        tile += kConsumers;
+        stage.advance(kKeyLoaders);
+        tile += kKeyLoaders;
       }
     }
   }
@@ -57,29 +66,29 @@ __device__ __forceinline__ void load_keys(auto& shared, const Sm90Params& params
 
 /// Lane `i` has the index of the group's row `i`. A woven box may reach into the next request's
 /// rows, whose scores are not stored.
-template <int kHeads, int kRows>
+template <class L>
 __device__ __forceinline__ void load_heads(std::byte* columns, const Sm90Params& params,
                                            int own_row, ptx::Barrier* full) {
-  constexpr int kBoxRows = is_woven(kRows) ? kWovenRows : 1;
-  constexpr int kBoxHeads = is_woven(kRows) ? 2 : kHeads;
+  constexpr int kBoxHeads = is_woven(L::kRows) ? 2 : L::kHeads;
   const std::uint64_t policy = ptx::cache_policy(false);
-  if (ptx::elect_one()) ptx::expect(full, kRows * kHeads * kMostWidth);
+  if (ptx::elect_one()) ptx::expect(full, L::kRows * L::kHeads * kMostWidth);
 #pragma unroll
-  for (int member = 0; member < kRows; member += kBoxRows) {
-    const int row = WarpLanes::from(member, own_row);
+  for (int band = 0; band < L::kRows / L::kBandRows; ++band) {
+    const int row = WarpLanes::from(band * L::kBandRows, own_row);
     if (!ptx::elect_one()) continue;
 #pragma unroll 8
-    for (int head = 0; head < kHeads; head += kBoxHeads) {
-      ptx::load_box(columns + (member * kHeads + head * kBoxRows) * kMostWidth,
+    for (int head = 0; head < L::kHeads; head += kBoxHeads) {
+      ptx::load_box(columns + (band * L::kBandColumns + head * L::kBandRows) * kMostWidth,
                     {&params.queries, head, 0, row}, full, policy);
     }
   }
 }
 
-/// Lane `i` has the index of the group's row `i`. Padding gets the weight 0.
+/// Lane `i` has the index of the group's row `i`. Padding gets the weight 0. `meanwhile` runs
+/// while the loads are in flight.
 template <int kHeads, int kColumns>
 __device__ __forceinline__ void load_weights(float (&columns)[kColumns], const ScoreStep& step,
-                                             int own_row, int lane) {
+                                             int own_row, int lane, const auto& meanwhile) {
   constexpr int kLanes = WarpLanes::kCount;
   const auto head_of = [&](int i) { return i * kLanes % kHeads + lane; };
   // The type is chosen once, so that no branch keeps the loads from being in flight together.
@@ -90,6 +99,7 @@ __device__ __forceinline__ void load_weights(float (&columns)[kColumns], const S
       const int row = WarpLanes::from(i * kLanes / kHeads, own_row);
       own[i] = *element<T>(step.queries.weights, row, min(head_of(i), step.heads() - 1));
     }
+    meanwhile();
 #pragma unroll
     for (int i = 0; i < kColumns / kLanes; ++i) {
       columns[i * kLanes + lane] = head_of(i) < step.heads() ? static_cast<float>(own[i]) : 0;
@@ -98,24 +108,25 @@ __device__ __forceinline__ void load_weights(float (&columns)[kColumns], const S
 }
 
 /// Fills the spare buffer for the next job.
-template <int kHeads, int kColumns>
-__device__ __forceinline__ void load_queries(Shared<kHeads, kColumns>& shared,
-                                             const Sm90Params& params, auto share, int lane) {
-  constexpr int kRows = kColumns / kHeads;
-  for (Position<2> buffer;; buffer.advance(), share.advance()) {
+template <class L>
+__device__ __forceinline__ void load_queries(Shared<L>& shared, const Sm90Params& params,
+                                             int lane) {
+  Jobs jobs(shared, params);
+  for (Position<2> buffer;; buffer.advance(), jobs.advance()) {
     ptx::Barrier* const full = &shared.buffers.full[buffer.index];
     auto& brief = shared.briefs[buffer.index];
     shared.buffers.wait_until_empty(buffer);
-    if (lane == 0) brief.job = share.job();
-    if (share.job().tiles == 0) {
+    if (lane == 0) brief.job = jobs.job();
+    if (jobs.job().tiles == 0) {
       ptx::arrive(full);
       return;
     }
-    const int member = lane & (kRows - 1);
-    const Row row(params, share.job().group, member);
-    load_heads<kHeads, kRows>(shared.queries[buffer.index], params, row.index, full);
-    if (lane == member) brief.rows[member] = Destination::of(params.step, row);
-    load_weights<kHeads>(brief.weights, params.step, row.index, lane);
+    const int member = lane & (L::kRows - 1);
+    const Row row(params, jobs.job().group, member);
+    load_heads<L>(shared.queries[buffer.index], params, row.index, full);
+    load_weights<L::kHeads>(brief.weights, params.step, row.index, lane, [&] {
+      if (lane == member) brief.rows[member] = Destination::of(params, row, jobs.job());
+    });
     ptx::arrive(full);
   }
 }

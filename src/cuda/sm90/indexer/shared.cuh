@@ -13,7 +13,9 @@ namespace octavo::gpu::scoring {
 using plan::sm90::kWarpgroupSize;
 
 inline constexpr int kConsumers = 2;
-inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+inline constexpr int kConsumerThreads = kConsumers * kWarpgroupSize;
+inline constexpr int kThreads = kConsumerThreads + kWarpgroupSize;
+inline constexpr int kLinearHeads = 4;  ///< See linear_half.cuh.
 /// Enough to keep memory busy. More measure slower, as does any use of more shared memory.
 inline constexpr int kStages = 6;
 // A wait sees only a parity, so whoever waits on a stage must do so on every lap.
@@ -49,31 +51,73 @@ struct Barriers {
   __device__ void wait_until_empty(Position<kSize> at) { ptx::wait(&empty[at.index], at.lap ^ 1); }
 };
 
-/// A *stage* holds a tile's keys and scales, and a *buffer* a job's queries and brief.
-template <int kHeads, int kColumns>
-struct Shared {
-  static constexpr int kRows = kColumns / kHeads;
-  using Jobs = Share<kThreads, kRows>;
+/// How a block holds its groups. With `kSplit`, each consumer has half of a group's rows, and takes
+/// every tile. Otherwise each has all of them, and takes every other tile.
+template <int kGroupHeads, int kGroupRows, bool kSplit = false>
+struct Layout {
+  static constexpr int kHeads = kGroupHeads;
+  static constexpr int kRows = kGroupRows;
+  static constexpr bool kSplitsRelu = kSplit;
+  /// A *band* is the rows whose heads are woven together, or else a single one.
+  static constexpr int kBandRows = is_woven(kRows) ? kWovenRows : 1;
+  static constexpr int kBandColumns = kBandRows * (kHeads + (kSplit ? kLinearHeads : 0));
+  static constexpr int kColumns = kRows / kBandRows * kBandColumns;
+};
 
+/// One thread hands a value to others, once.
+template <class Value>
+class Handover {
+ public:
+  __device__ void init() { ptx::init(&given_, 1); }
+
+  __device__ void give(const Value& value) {
+    value_ = value;
+    ptx::arrive(&given_);
+  }
+
+  __device__ Value take() {
+    ptx::wait(&given_, 0);
+    return value_;
+  }
+
+ private:
+  Value value_;
+  ptx::Barrier given_;
+};
+
+/// For each row of each consumer, the largest magnitude that each warp has of a linear half.
+using Extremes = Pack<float, sm90::kWarpsPerGroup>[kConsumers][kWovenRows];
+
+/// A *stage* holds a tile's keys and scales, and a *buffer* a job's queries and brief.
+template <class L>
+struct Shared {
   /// All else that the consumers need for a job, so that they never wait for global memory.
   struct Brief {
     Job job;  ///< The last has no tiles.
-    Destination rows[kRows];
-    float weights[kColumns];
+    Destination rows[L::kRows];
+    float weights[L::kRows * L::kHeads];
   };
 
   // The first two are multiples of the swizzle's 1,024 bytes.
-  std::byte queries[2][kColumns * kMostWidth];
+  std::byte queries[2][L::kColumns * kMostWidth];
   std::byte keys[kStages][kTileKeys * kMostWidth];
   float scales[kStages][kTileKeys];
   Brief briefs[2];
+  Extremes extremes;
   Barriers<kStages> stages;
   Barriers<2> buffers;
-  Jobs::Shared jobs;
+  Stretch<kConsumerThreads, L::kRows>::Scan scan;
+  ptx::Barrier prior_grid_ended;
+  Handover<Job> opening;  ///< See start.cuh.
+  Handover<Share<L::kRows>> rest;
 
   __device__ void init(int lane) {
-    stages.init(lane, 1, kWarpgroupSize);
-    buffers.init(lane, WarpLanes::kCount, kConsumers * kWarpgroupSize);
+    stages.init(lane, 1, L::kSplitsRelu ? kConsumerThreads : kWarpgroupSize);
+    buffers.init(lane, WarpLanes::kCount, kConsumerThreads);
+    if (lane > 0) return;
+    ptx::init(&prior_grid_ended, 1);
+    opening.init();
+    rest.init();
   }
 };
 
