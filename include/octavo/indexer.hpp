@@ -56,7 +56,7 @@ struct PagedKeys {
   ConstCache cache;
   /// `[requests, tokens]`, or `[requests, 1]` if each token has one key fewer than the next.
   ConstMatrix lengths;
-  ConstMatrix block_table;  ///< `[requests, pages]`. Entries beyond a length are not read.
+  ConstMatrix block_table;  ///< `[requests, pages]`. Entries beyond a length may be anything.
 };
 
 using Keys = std::variant<RaggedKeys, PagedKeys>;
@@ -64,7 +64,7 @@ using Keys = std::variant<RaggedKeys, PagedKeys>;
 struct ScoreOptions {
   bool by_key = false;  ///< Key `j` goes to column `j`, and not to its position in the row's range.
   int max_sms = 0;      ///< The most SMs that scoring occupies; 0 means all.
-  /// Ragged keys then give the bits that paged ones do, and on sm90 take longer.
+  /// On sm90, ragged keys are then scored as paged ones are, which for many rows is slower.
   bool batch_invariant = false;
 };
 

@@ -40,7 +40,7 @@ def scores(
         max_length: The columns of a new result, by default `N`. Longer ranges are cut.
         out: A bf16, fp16 or fp32 matrix to fill. It is left alone beyond each row's length, where
             a new result, which is fp32, takes the time to hold minus infinity.
-        batch_invariant: Gives the bits that `scores_paged` does, which on an H100 takes longer.
+        batch_invariant: On an H100, rounds as `scores_paged` does, which for many rows is slower.
         max_sms: The most SMs that scoring occupies.
     """
     operands = ragged(q, keys, weights, starts, ends)

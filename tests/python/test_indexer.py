@@ -316,33 +316,45 @@ def test_a_replay_follows_new_lengths(gpu_backend):
     assert torch.equal(got.cpu(), rows.expected_best(2048))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("stale", [0, 33, 1500, 2**30])
-@pytest.mark.parametrize(("tokens", "page_keys"), [(1, 64), (1, 32), (2, 32), (4, 64), (4, None)])
-def test_a_replay_follows_lengths_that_the_launch_before_writes(stale, tokens, page_keys):
-    """Scoring starts while a selection runs, which only at its end puts the lengths in place."""
-    contexts = [70, 900, 2500, 4000]
-    values = torch.zeros(2**20).index_fill(0, torch.tensor(contexts), 1)
-    writer = with_scores(values).arguments("cuda")
-    if page_keys is None:
-        rows = Ragged([(0, end) for end in contexts], heads=64)
-        *operands, _ = rows.arguments("cuda")
-        lengths = torch.empty(4, dtype=torch.int32, device="cuda")
-        operands.append(lengths)
-    else:
-        rows = Paged(contexts, tokens, page_keys=page_keys)
-        operands = list(rows.arguments("cuda"))
-        operands[3] = lengths = torch.empty(4, dtype=torch.int32, device="cuda")
-    out, graph = torch.empty(len(rows.weights), 4000, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        lengths.fill_(stale)
+def assert_follows_a_late_write(rows, name, stale):
+    """Scoring starts while a selection runs, which only at its end writes those rising indices."""
+    right = getattr(rows, name).flatten()
+    writer = with_scores(torch.zeros(2**20).index_fill(0, right.long(), 1)).arguments("cuda")
+    want = rows.scores("cpu", max_length=4000)
+    setattr(rows, name, late := getattr(rows, name).cuda().contiguous())
+    operands, out = rows.arguments("cuda"), torch.empty_like(want, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        late.fill_(stale)
         out.fill_(-math.inf)
-        indexer.select(*writer, 4, out=lengths[None])
+        indexer.select(*writer, len(right), out=late.view(1, -1))
         rows.score_call(*operands, max_length=4000, out=out)
-    want = rows.expected_scores(4000).float()
     for _ in range(5):
         graph.replay()
         assert torch.equal(out.cpu(), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stale", [0, 33, 1500, 2**30])
+@pytest.mark.parametrize(("tokens", "page_keys"), [(1, 64), (1, 32), (2, 32), (4, 64)])
+def test_a_replay_follows_lengths_that_the_launch_before_writes(stale, tokens, page_keys):
+    rows = Paged([70, 900, 2500, 4000], tokens, page_keys=page_keys)
+    rows.lengths = rows.lengths[:, -1]
+    assert_follows_a_late_write(rows, "lengths", stale)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stale", [0, 150])
+@pytest.mark.parametrize("count", [4, 2100])
+def test_a_replay_follows_ends_that_the_launch_before_writes(stale, count):
+    rows = Ragged([(0, 200 + row) for row in range(count)], heads=4, width=16)
+    assert_follows_a_late_write(rows, "ends", stale)
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_a_block_table_that_the_launch_before_writes():
+    rows = Paged([3968])
+    rows.table = rows.table[:, :-1].sort().values
+    assert_follows_a_late_write(rows, "table", 0)
 
 
 @pytest.mark.gpu

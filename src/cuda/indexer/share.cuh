@@ -38,7 +38,7 @@ struct alignas(16) Job {
   int group;
   int first_tile;
   int tiles;
-  int end;  ///< No row of the group has this key or a later one.
+  int end;  ///< Of all the group's keys, as the ranges were when the job was made.
 
   bool operator==(const Job&) const = default;
 };

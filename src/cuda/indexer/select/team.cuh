@@ -26,11 +26,10 @@ class Team {
   using Words = Pack<int, kMaxCluster>;  ///< One from each block.
 
   struct Shared {
-    // A block can be one exchange ahead of another, so words take two places by turns.
+    // A block can be one exchange ahead of another, so words and barriers take two places by turns.
     Words words[2][kWarps];
     Bins bins[kMaxCluster][WarpLanes::kCount];
-    ptx::Barrier words_in[2];
-    ptx::Barrier bins_in;
+    ptx::Barrier arrivals[2];
     int rank;  ///< Here, as registers are scarce.
     int size;
 
@@ -38,8 +37,7 @@ class Team {
     __device__ void init(int own_rank, int blocks) {
       if constexpr (kHasClusters) {
         if (threadIdx.x == 0) {
-          for (ptx::Barrier& each : words_in) ptx::init(&each, 1);
-          ptx::init(&bins_in, 1);
+          for (ptx::Barrier& each : arrivals) ptx::init(&each, 1);
           rank = own_rank;
           size = blocks;
         }
@@ -61,13 +59,11 @@ class Team {
 
   __device__ bool is_alone() const { return !kHasClusters || is_alone_; }
 
-  /// Each block has one value.
+  /// Each block has one value. Only a team's first exchange may be this.
   __device__ int sum_over_blocks(int value) {
     if (is_alone()) return value;
     const int block = WarpLanes::index();
-    // With one phase of the bins' barrier for each exchange, one count gives both parities.
-    if (threadIdx.x == 0) ptx::arrive(&shared_->bins_in);
-    const Words& words = exchange(value, 1)[0];
+    const Words& words = trade(value, 1)[0];
     return WarpLanes::sum(block < shared_->size ? words.values[block] : 0);
   }
 
@@ -78,7 +74,7 @@ class Team {
     const int source = WarpLanes::index() * kOwnBlocks / kMaxCluster;
     const int first = WarpLanes::index() * kOwnBlocks % kMaxCluster;
     const auto terms =
-        reinterpret_cast<const Pack<int, kOwnBlocks>*>(exchange(value, kWarps))[WarpLanes::index()];
+        reinterpret_cast<const Pack<int, kOwnBlocks>*>(trade(value, kWarps))[WarpLanes::index()];
     int all = 0;
     int earlier = 0;
 #pragma unroll
@@ -91,10 +87,11 @@ class Team {
             WarpLanes::sum(source == warp() ? all : 0)};
   }
 
-  /// Follows each `over_warps`. Adds the other blocks' bins to those of the one warp that
-  /// `takes_part`, and returns what the blocks with lower ranks had.
+  /// Adds the other blocks' bins to those of the one warp that `takes_part`, and returns what the
+  /// blocks with lower ranks had. A barrier of the block must follow.
   __device__ Bins pool(Bins& bins, bool takes_part) {
     const int lane = WarpLanes::index();
+    const std::uint32_t exchange = exchanges_++;
     if (!takes_part) return {};
     const int size = shared_->size;
     auto* const place = reinterpret_cast<float4*>(&shared_->bins[shared_->rank][lane]);
@@ -104,15 +101,14 @@ class Team {
 #pragma unroll
       for (int i = 0; i < kOwnBins / 4; ++i) {
         ptx::send(place + i, bit_cast<Pack<float4, kOwnBins / 4>>(bins).values[i],
-                  &shared_->bins_in, block);
+                  barrier_of(exchange), block);
       }
     }
-    if (lane == 0) ptx::arrive_expecting(&shared_->bins_in, size * sizeof shared_->bins[0]);
-    ptx::wait(&shared_->bins_in, (exchanges_ - 1) % 2, cuda::ptx::scope_cluster);
+    receive(exchange, lane == 0, sizeof shared_->bins[0]);
     bins = {};
     Bins earlier{};
     const int rank = shared_->rank;
-#pragma unroll 4  // More would spill.
+#pragma unroll
     for (int block = 0; block < kMaxCluster; ++block) {
       if (block == rank) earlier = bins;
       const Bins theirs = block < size ? shared_->bins[block][lane] : Bins{};
@@ -125,17 +121,27 @@ class Team {
  private:
   __device__ static int warp() { return static_cast<int>(threadIdx.x / WarpLanes::kCount); }
 
+  __device__ ptx::Barrier* barrier_of(std::uint32_t exchange) const {
+    return &shared_->arrivals[exchange % 2];
+  }
+
+  /// Waits for so many bytes from each block. One of the callers `announces` them.
+  __device__ void receive(std::uint32_t exchange, bool announces, int bytes) const {
+    if (announces) ptx::arrive_expecting(barrier_of(exchange), shared_->size * bytes);
+    ptx::wait(barrier_of(exchange), exchange / 2 % 2, cuda::ptx::scope_cluster);
+  }
+
   /// The values of each block's first `warps`.
-  __device__ const Words* exchange(int value, int warps) {
-    const std::uint32_t turn = exchanges_ % 2;
-    ptx::Barrier* const arrived = &shared_->words_in[turn];
+  __device__ const Words* trade(int value, int warps) {
+    const std::uint32_t exchange = exchanges_++;
+    // Trades are exchanges 0, 2, 4 and so on, or after a sum over blocks 0, 1, 3, 5 and so on.
+    Words* const words = shared_->words[(exchange + 1) / 2 % 2];
     if (warp() < warps && WarpLanes::index() < shared_->size) {
-      ptx::send(&shared_->words[turn][warp()].values[shared_->rank], value, arrived,
+      ptx::send(&words[warp()].values[shared_->rank], value, barrier_of(exchange),
                 WarpLanes::index());
     }
-    if (threadIdx.x == 0) ptx::arrive_expecting(arrived, shared_->size * warps * sizeof value);
-    ptx::wait(arrived, exchanges_++ / 2 % 2, cuda::ptx::scope_cluster);
-    return shared_->words[turn];
+    receive(exchange, threadIdx.x == 0, warps * static_cast<int>(sizeof value));
+    return words;
   }
 
   Shared* shared_ = nullptr;

@@ -53,7 +53,8 @@ struct Window {
   }
 };
 
-/// A few of a row's merits, which the block's first warp holds. Only the speed depends on them.
+/// A few of a row's merits, which the block's first warp holds. Any would do, but a team's
+/// blocks must see the same, so none may discard merits before their first exchange.
 class Glimpse {
  public:
   Glimpse() = default;

@@ -41,7 +41,7 @@ class LinearHalf {
 #pragma unroll
       for (int i = 0; i < kOwnPlaces; ++i) {
         const auto code = static_cast<Fp8::Code>(encode_fp8_pair(sums[i] * scale, 0));
-        code_at(kHeads + digit, i / 2 * kTileKeys + first_place() + i % 2 * 8) = code;
+        code_at(kHeads + digit, i / 2 * kHalfWidth + first_place() + i % 2 * 8) = code;
         sums[i] = sums[i] * scale - static_cast<float>(decode_fp8(code));
       }
     }
@@ -50,6 +50,8 @@ class LinearHalf {
   }
 
  private:
+  static constexpr int kHalfWidth = kMostWidth / 2;
+  static_assert(kHalfWidth == kTileKeys);
   static constexpr int kOwnPlaces = 4;
   static constexpr float kRadix = 16;  ///< FP8 has four significant bits.
 
@@ -74,7 +76,7 @@ class LinearHalf {
       ptx::pin(keys[i / 4][i % 4]);
     }
     float codes[kHeads * kWovenRows / 2];
-    const ptx::WgmmaOperand heads = ptx::WgmmaOperand(band_) + half * kTileKeys;
+    const ptx::WgmmaOperand heads = ptx::WgmmaOperand(band_) + half * kHalfWidth;
     ptx::wgmma_begin();
 #pragma unroll
     for (int k = 0; k < 2; ++k) ptx::wgmma_fp8(codes, keys[k], heads + 32 * k, k > 0);

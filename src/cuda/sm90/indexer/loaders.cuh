@@ -11,12 +11,12 @@ namespace octavo::gpu::scoring {
 inline constexpr int kKeyLoaders = kConsumers;
 inline constexpr int kHalfTile = kTileKeys / 2;
 
-/// A page is read once if its request is one group, and should then leave L2 to the scores. That
-/// measures slower where the scores of all blocks' `tiles` would fill more than half of it.
-__device__ __forceinline__ std::uint64_t key_policy(const Params& params, std::int64_t tiles) {
-  constexpr int kTileRowsInL2 = 700;
+/// A page is read once if its request is one group. It should then leave L2 to the scores, but only
+/// to a block's last ones, which can stay there. Before those, making way measures slower.
+__device__ __forceinline__ std::uint64_t key_policy(const Params& params, std::int64_t tiles_left) {
+  constexpr int kLastTileRows = 512;  // All blocks' are a third of L2.
   return ptx::cache_policy(params.groups_per_request.value() == 1 &&
-                           tiles * params.group_rows < kTileRowsInL2);
+                           tiles_left * params.group_rows < kLastTileRows);
 }
 
 /// One thread calls this for an empty stage. `second` matters only if a box is half a tile.
@@ -41,9 +41,9 @@ __device__ __forceinline__ void load_keys(auto& shared, const Sm90Params& params
   Position<kStages> stage{loader};
   for (int tile = loader; jobs.job().tiles > 0; tile -= jobs.job().tiles, jobs.advance()) {
     const Job& job = jobs.job();
-    const std::uint64_t policy = key_policy(params, jobs.tiles());
     const int request = params.groups_per_request.quotient(job.group);
     while (tile < job.tiles) {
+      const std::uint64_t policy = key_policy(params, jobs.tiles() - tile);
       // Each lane looks up half a tile. A box that no row has repeats the last that some row has.
       const int own_tile = job.first_tile + tile + (lane >> 1) * kKeyLoaders;
       const int key = own_tile * kTileKeys + (lane & 1) * kHalfTile;

@@ -30,7 +30,8 @@ class SplitConsumer {
   using Weights = LinearHalf<L::kHeads>::Weights;
   using Sums = float[2][2];  ///< For two keys, over the even heads and over the odd ones.
 
-  // No wgmma is wide enough for a whole band. The *front* is weighed while the *back* multiplies.
+  // No wgmma is wide enough for a band of 64 heads. The *front* is weighed while the *back*
+  // multiplies. With few heads there is only the back.
   static constexpr int kFrontHeads = L::kHeads - kFewHeads;
   static constexpr int kFrontColumns = kFrontHeads * kWovenRows;
   static constexpr int kBackColumns = L::kBandColumns - kFrontColumns;
@@ -57,8 +58,9 @@ class SplitConsumer {
       int key = -kTileKeys;  // Of the scores. No row has it.
       const auto store = [&] {
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
+        for (int i = 0; i < 2; ++i) {
           destination.store(params, key + 8 * i, convert(scores.values[i]));
+        }
       };
       shared_.stages.wait_until_full(stage_);
 #pragma unroll 1

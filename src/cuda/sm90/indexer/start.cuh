@@ -1,10 +1,10 @@
 // How a scoring block finds its share, and what it does while the prior grid still runs.
 //
 // That grid could change the ranges, but seldom does. So the block *guesses* its share from what
-// they hold, and draws its first keys into L2. Once the grid has ended, the loaders start on the
-// guess's first tiles, its *opening*, while the consumers check it. A wrong opening only wastes its
-// time: it reads everything afresh, and so stores the same scores as the block that really has
-// those tiles.
+// they hold. The guess's first tiles are its *opening*, and some of their keys are drawn into L2.
+// Once the grid has ended, the loaders start on the opening while the consumers check the guess. A
+// wrong opening only wastes its time: it reads everything afresh, and so stores the same scores as
+// the block that really has those tiles.
 #pragma once
 
 #include <cstdint>
@@ -50,7 +50,7 @@ __device__ __forceinline__ void find_share(Shared<L>& shared, const Params& para
     const bool is_known = guesses && !is_early && ptx::all_of_first<kConsumerThreads>(is_same);
     if (!is_known) has_share = stretch.finds(share, params, shared.scan);
     if (!is_early) break;
-    // A job of its own would cost the split ReLU more than it gains.
+    // The split ReLU has no opening, as one more job would cost it more than it gains.
     if (has_share) shared.opening.give(share.split_off(L::kSplitsRelu ? 0 : kOpeningTiles));
     guessed = stretch.last_job();
   }
@@ -59,10 +59,11 @@ __device__ __forceinline__ void find_share(Shared<L>& shared, const Params& para
 
 /// A spare warp calls this, so that nothing waits for its reading of the block table.
 __device__ __forceinline__ void prefetch_keys(const Sm90Params& params, const Job& job, int lane) {
-  constexpr int kPrefetchedBoxes =
-      4;  // More get in the way of the prior grid, and of the first loads.
+  // More get in the way of the prior grid, and of the first loads.
+  constexpr int kPrefetchedBoxes = 4;
   const int key = job.first_tile * kTileKeys + lane * params.box_keys;
-  if (lane >= min(job.tiles, kPrefetchedBoxes) || key >= job.end) return;
+  const int end = min((job.first_tile + job.tiles) * kTileKeys, job.end);
+  if (lane >= kPrefetchedBoxes || key >= end) return;
   const Slot slot = params.step.keys.find(params.groups_per_request.quotient(job.group), key);
   ptx::prefetch_box_to_l2({&params.codes, slot.key, 0, slot.page}, ptx::cache_policy(true));
   ptx::prefetch_box_to_l2({&params.scales, slot.page, slot.key}, ptx::cache_policy(true));
