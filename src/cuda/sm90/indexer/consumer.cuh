@@ -1,8 +1,7 @@
 // A warpgroup that scores every other tile of its block's jobs.
 #pragma once
 
-#include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/indexer/shared.cuh"
+#include "cuda/sm90/indexer/consuming.cuh"
 
 namespace octavo::gpu::scoring {
 
@@ -15,15 +14,10 @@ class Consumer {
         tile_(thread.warpgroup()) {}
 
   __device__ void run(const Params& params) {
-    for (Position<2> buffer;; buffer.advance()) {
-      shared_.buffers.wait_until_full(buffer);
-      // The shuffle proves the count uniform, and with it the stages' addresses.
-      const int tiles = WarpLanes::from(0, shared_.briefs[buffer.index].job.tiles);
-      if (tiles == 0) return;
-      if (tile_ < tiles) score_job(params, buffer.index, tiles);
-      ptx::arrive(&shared_.buffers.empty[buffer.index]);
+    for_each_job(shared_, [&](int buffer, int tiles) {
+      if (tile_ < tiles) score_job(params, buffer, tiles);
       tile_ -= tiles;
-    }
+    });
   }
 
  private:
@@ -45,7 +39,10 @@ class Consumer {
 #pragma unroll 1
     for (; tile_ < tiles; tile_ += kConsumers, stage_.advance(kConsumers)) {
       Products products;
-      start_multiplying(products, heads);
+      shared_.stages.wait_until_full(stage_);
+      const ptx::WgmmaOperand codes(shared_.keys[stage_.index]);
+      ptx::wgmma_begin();
+      start_multiplying(products, codes, heads);
       // The branch also keeps ptxas from putting them between the wgmmas.
       if (tile_ >= kConsumers) store_previous();
 #pragma unroll
@@ -56,15 +53,6 @@ class Consumer {
       epilogue.weigh([&](int i) { return products[i]; }, sums);
     }
     store_previous();
-  }
-
-  __device__ void start_multiplying(Products& products, ptx::WgmmaOperand heads) {
-    shared_.stages.wait_until_full(stage_);
-    const ptx::WgmmaOperand codes(shared_.keys[stage_.index]);
-    ptx::wgmma_begin();
-#pragma unroll
-    for (int k = 0; k < kMostWidth; k += 32) ptx::wgmma_fp8(products, codes + k, heads + k, k > 0);
-    ptx::wgmma_commit();
   }
 
   Shared<L>& shared_;

@@ -4,7 +4,7 @@
 // multiplies more columns. Both consumers use the same keys, which halves what L2 must deliver.
 #pragma once
 
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/indexer/consuming.cuh"
 #include "cuda/sm90/indexer/linear_half.cuh"
 
 namespace octavo::gpu::scoring {
@@ -16,14 +16,7 @@ class SplitConsumer {
       : shared_(shared), thread_(thread) {}
 
   __device__ void run(const Params& params) {
-    for (Position<2> buffer;; buffer.advance()) {
-      shared_.buffers.wait_until_full(buffer);
-      // The shuffle proves the count uniform, and with it the stages' addresses.
-      const int tiles = WarpLanes::from(0, shared_.briefs[buffer.index].job.tiles);
-      if (tiles == 0) return;
-      score_job(params, buffer.index, tiles);
-      ptx::arrive(&shared_.buffers.empty[buffer.index]);
-    }
+    for_each_job(shared_, [&](int buffer, int tiles) { score_job(params, buffer, tiles); });
   }
 
  private:
@@ -97,13 +90,6 @@ class SplitConsumer {
     ptx::arrive(&shared_.stages.empty[stage]);
     weigh<kFrontHeads>(back, weights, sums);
     return {(sums[0][0] + sums[0][1]) * scales[0], (sums[1][0] + sums[1][1]) * scales[1]};
-  }
-
-  __device__ static void start_multiplying(auto& products, ptx::WgmmaOperand codes,
-                                           ptx::WgmmaOperand heads) {
-#pragma unroll
-    for (int k = 0; k < kMostWidth; k += 32) ptx::wgmma_fp8(products, codes + k, heads + k, k > 0);
-    ptx::wgmma_commit();
   }
 
   template <int kFirstHead, int kCount>
